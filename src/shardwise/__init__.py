@@ -1,0 +1,1 @@
+"""PyTorch optimizers for models that do not fit their GPUs."""
