@@ -1,0 +1,8 @@
+import signal
+import sys
+
+from benchmarks.cli import main
+
+# Unwinding stops the running row and prints the finished ones, as Ctrl-C does.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+sys.exit(main())

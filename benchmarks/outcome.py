@@ -1,0 +1,28 @@
+"""Turns a row that cannot run into a result that says why."""
+
+import traceback
+from importlib.util import find_spec
+
+import torch
+
+from benchmarks.report import Result
+
+
+def skipped(packages: tuple[str, ...], needs_gpu: bool = False) -> Result | None:
+    """The result of a row that this machine cannot run; None if it can."""
+    for package in packages:
+        if find_spec(package) is None:
+            return {"status": "skipped", "reason": f"{package} is not installed"}
+    if needs_gpu and not torch.cuda.is_available():
+        return {"status": "skipped", "reason": "needs a GPU"}
+    return None
+
+
+def failed(reason: str) -> Result:
+    return {"status": "failed", "reason": reason}
+
+
+def raised(error: Exception) -> Result:
+    traceback.print_exception(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return failed(f"{type(error).__name__}: {first_line[:200]}")

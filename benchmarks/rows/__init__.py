@@ -1,0 +1,1 @@
+"""The contenders: one module for each suite, ending in the table of its rows."""

@@ -1,0 +1,179 @@
+"""Ways to train a model. A builder takes the bf16 model and the batch, and returns its loop."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.utils import clip_grad_norm_
+
+import shardwise as sw
+from benchmarks.pcie import Traffic
+from benchmarks.rows.masters import Masters
+
+ADAMW = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+MAX_GRAD_NORM = 1.0
+
+
+def nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Loop:
+    step: Callable[[], Tensor]  # Returns the loss.
+    wait: Callable[[], None] = nothing  # Waits for work that `step` left running on the host.
+
+
+@dataclass(frozen=True)
+class Row:
+    build: Callable[[Module, Tensor], Loop]
+    clips: bool | None = True
+    fp32_state: bool | None = True
+    packages: tuple[str, ...] = ()
+    needs_gpu: bool = False
+    traffic: Traffic | None = None
+
+
+def forward(model: Module, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def plain_loop(
+    model: Module, tokens: Tensor, update: Callable[[], object], wait: Callable[[], None] = nothing
+) -> Loop:
+    def step() -> Tensor:
+        loss = forward(model, tokens)
+        loss.backward()
+        update()
+        model.zero_grad()
+        return loss.detach()
+
+    return Loop(step, wait)
+
+
+def shardwise_row(tier: str, traffic: Traffic | None = None, **keywords: Any) -> Row:
+    clips = keywords.get("overlap") != "backward"
+
+    def build(model: Module, tokens: Tensor) -> Loop:
+        optimizer = sw.AdamW(
+            model.parameters(),
+            **ADAMW,
+            storage=sw.Storage(tier),
+            max_grad_norm=MAX_GRAD_NORM if clips else None,
+            model=model,
+            **keywords,
+        )
+
+        def update() -> None:
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return plain_loop(model, tokens, update, optimizer.synchronize)
+
+    return Row(build, clips=clips, traffic=traffic)
+
+
+def torch_loop(model: Module, tokens: Tensor) -> Loop:
+    masters = Masters(model.parameters())
+    optimizer = torch.optim.AdamW(masters.params, fused=True, **ADAMW)
+
+    def update() -> None:
+        masters.read_gradients()
+        clip_grad_norm_(masters.params, MAX_GRAD_NORM, foreach=True)
+        optimizer.step()
+        masters.write_weights()
+
+    return plain_loop(model, tokens, update)
+
+
+def fsdp2_offload_loop(model: Module, tokens: Tensor) -> Loop:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    start_single_rank("cpu:gloo,cuda:nccl" if tokens.is_cuda else "gloo")
+    # FSDP2's masters are the parameters themselves.
+    model.float()
+    for module in [*model.model.layers, model]:
+        fully_shard(
+            module,
+            mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16),
+            offload_policy=CPUOffloadPolicy(pin_memory=tokens.is_cuda),
+        )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def update() -> None:
+        clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+
+    return plain_loop(model, tokens, update)
+
+
+def torchao_loop(model: Module, tokens: Tensor) -> Loop:
+    from torchao.optim import CPUOffloadOptimizer
+
+    optimizer = CPUOffloadOptimizer(model.parameters(), offload_gradients=True, fused=True, **ADAMW)
+    return plain_loop(model, tokens, optimizer.step)
+
+
+def deepspeed_row(needs_gpu: bool = False, **zero: Any) -> Row:
+    return Row(partial(deepspeed_loop, zero), packages=("deepspeed",), needs_gpu=needs_gpu)
+
+
+def deepspeed_loop(zero: dict[str, Any], model: Module, tokens: Tensor) -> Loop:
+    import deepspeed
+
+    start_single_rank("nccl" if tokens.is_cuda else "gloo")
+    offload = {"device": "cpu", "pin_memory": True}
+    config = {
+        "train_micro_batch_size_per_gpu": len(tokens),
+        "bf16": {"enabled": True},
+        "gradient_clipping": MAX_GRAD_NORM,
+        "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
+        "zero_optimization": {"offload_optimizer": offload, "overlap_comm": True, **zero},
+    }
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
+        0
+    ]
+
+    def step() -> Tensor:
+        loss = forward(engine, tokens)
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    # Reflow writes its state in the background, and has no public way to wait for that.
+    return Loop(
+        step, engine.optimizer._wait_for_pending_state_updates if "reflow" in zero else nothing
+    )
+
+
+def start_single_rank(backend: str) -> None:
+    """A process group of one. Its store is in memory, and its transports stay on loopback."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+
+
+# Rows run in this order. Ours come first, as the peers take minutes to set up.
+ROWS = {
+    "floor": Row(partial(plain_loop, update=nothing), clips=None, fp32_state=None),
+    "shardwise-device": shardwise_row("device"),
+    "shardwise-host": shardwise_row("cpu", Traffic(10, "nothing")),
+    "shardwise-forward": shardwise_row("cpu", Traffic(10, "forward"), overlap="forward"),
+    "shardwise-backward": shardwise_row("cpu", Traffic(10, "both passes"), overlap="backward"),
+    "shardwise-grads": shardwise_row(
+        "cpu", Traffic(10, "forward", gradient_bytes=2), overlap="forward", offload_grads=True
+    ),
+    "torch": Row(torch_loop),
+    "deepspeed-reflow": deepspeed_row(needs_gpu=True, stage=3, reflow={}),
+    "deepspeed-offload": deepspeed_row(stage=2),
+    "fsdp2-offload": Row(fsdp2_offload_loop),
+    "torchao-offload": Row(
+        torchao_loop, clips=False, fp32_state=False, packages=("torchao",), needs_gpu=True
+    ),
+}

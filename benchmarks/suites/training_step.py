@@ -1,0 +1,138 @@
+"""A whole training step on a Llama shape: forward, backward and update."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks import pcie
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS
+from benchmarks.machine import peak_host_bytes
+from benchmarks.options import Options
+from benchmarks.outcome import skipped
+from benchmarks.report import Column, Result, Table, progress
+from benchmarks.rows.training_step import ROWS, forward, nothing
+
+FLOOR = "floor"
+COLUMNS = [
+    Column("clips", "Clips"),
+    Column("fp32_state", "fp32 state"),
+    Column("step_seconds", "Step, s", ".3f"),
+    Column("times_floor", "x floor"),
+    Column("pcie_limit_seconds", "PCIe limit, s", ".3f"),
+    Column("times_pcie_limit", "x limit"),
+    Column("setup_seconds", "Set-up, s", ".1f"),
+    Column("peak_gpu_bytes", "GPU, GB", ".1f", 1e9),
+    Column("peak_host_bytes", "Host, GB", ".2f", 1e9),
+    Column("extra_host_bytes_per_parameter", "Over floor, B/param", ".1f"),
+    Column("loss", "Loss", ".3f"),
+]
+
+
+def run(options: Options) -> Iterator[Table]:
+    rates = skipped((), needs_gpu=True) or run_isolated(options, pcie.measure_rates)
+    results: dict[str, Result] = {}
+    for name in dict.fromkeys([FLOOR, *options.select(ROWS)]):
+        row = ROWS[name]
+        result = skipped(("transformers", *row.packages), row.needs_gpu)
+        result = result or run_isolated(options, measure, name, options.size, options.steps)
+        results[name] = result
+        if result["status"] == "ok":
+            result |= {"clips": row.clips, "fp32_state": row.fp32_state}
+            result |= against_floor(result, results[FLOOR], row.traffic, rates)
+        summary = result.get("reason") or f"{result['step_seconds']:.3f} s"
+        progress(f"training-step {name}: {summary}")
+        caption = describe(options.size, results[FLOOR], rates)
+        yield Table("training-step", caption, COLUMNS, results, {"pcie": rates})
+        yield from speed_ups(results)
+
+
+def measure(name: str, size: str, steps: int) -> Result:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    model, tokens = JOBS[size].build_model(device), JOBS[size].build_tokens(device)
+    result: Result = {"parameters": sum(param.numel() for param in model.parameters())}
+
+    # The first step is part of the set-up: that is where state is allocated and kernels compile.
+    start = clock()
+    loop = ROWS[name].build(model, tokens)
+    time_steps(loop.step, loop.wait, 1)
+    until_first_update = clock() - start
+    time_steps(loop.step, loop.wait, 1)
+
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    result["step_seconds"], result["loss"] = time_steps(loop.step, loop.wait, steps)
+    result["setup_seconds"] = max(0.0, until_first_update - result["step_seconds"])
+    result["peak_gpu_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
+    result["peak_host_bytes"] = peak_host_bytes()
+    if name == FLOOR:
+        result["forward_seconds"], _ = time_steps(
+            lambda: forward(model, tokens).detach(), nothing, steps
+        )
+    return result
+
+
+def time_steps(
+    step: Callable[[], torch.Tensor], wait: Callable[[], None], count: int
+) -> tuple[float, float]:
+    """The mean seconds and the last loss. Waiting between steps would undo their overlap."""
+    start = clock()
+    for _ in range(count):
+        loss = step()
+    wait()
+    return (clock() - start) / count, loss.item()
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def against_floor(
+    result: Result, floor: Result, traffic: pcie.Traffic | None, rates: Result
+) -> Result:
+    if floor["status"] != "ok":
+        return {}
+    extra_bytes = result["peak_host_bytes"] - floor["peak_host_bytes"]
+    figures = {
+        "times_floor": result["step_seconds"] / floor["step_seconds"],
+        "extra_host_bytes_per_parameter": extra_bytes / result["parameters"],
+    }
+    if traffic and rates["status"] == "ok":
+        limit = traffic.limit_seconds(floor, rates)
+        figures |= {"pcie_limit_seconds": limit, "times_pcie_limit": result["step_seconds"] / limit}
+    return figures
+
+
+def describe(size: str, floor: Result, rates: Result) -> str:
+    job = JOBS[size]
+    lines = [f"Training step: the {size} Llama, {job.batch} x {job.sequence} tokens a step."]
+    if floor["status"] == "ok":
+        backward_seconds = floor["step_seconds"] - floor["forward_seconds"]
+        lines.append(
+            f"{floor['parameters']:,} parameters; forward takes {floor['forward_seconds']:.3f} s "
+            f"and backward {backward_seconds:.3f} s."
+        )
+    if rates["status"] == "ok":
+        up, down, two_way = (rates[way] / 1e9 for way in ("up", "down", "two_way"))
+        lines.append(f"PCIe, GB/s: {up:.1f} up, {down:.1f} down, {two_way:.1f} each way at once.")
+    else:
+        lines.append(f"PCIe measurement {rates['status']}: {rates['reason']}.")
+    return "\n".join(lines)
+
+
+def speed_ups(results: dict[str, Result]) -> Iterator[Table]:
+    """Each of our rows against each peer, once there is one of both."""
+    seconds = {name: r["step_seconds"] for name, r in results.items() if r["status"] == "ok"}
+    ours = [name for name in seconds if name.startswith("shardwise")]
+    peers = [name for name in seconds if name not in (FLOOR, *ours)]
+    if ours and peers:
+        rows = {
+            name: {"status": "ok", **{peer: seconds[peer] / seconds[name] for peer in peers}}
+            for name in ours
+        }
+        caption = "Times as fast as each peer (above 1, shardwise is faster)."
+        yield Table("training-step/speed-up", caption, [Column(p, p) for p in peers], rows)
