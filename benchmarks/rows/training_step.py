@@ -135,9 +135,9 @@ def deepspeed_loop(zero: dict[str, Any], model: Module, tokens: Tensor) -> Loop:
         "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
         "zero_optimization": {"offload_optimizer": offload, "overlap_comm": True, **zero},
     }
-    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
-        0
-    ]
+    engine, optimizer, *_ = deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), config=config
+    )
 
     def step() -> Tensor:
         loss = forward(engine, tokens)
@@ -146,9 +146,7 @@ def deepspeed_loop(zero: dict[str, Any], model: Module, tokens: Tensor) -> Loop:
         return loss.detach()
 
     # Reflow writes its state in the background, and has no public way to wait for that.
-    return Loop(
-        step, engine.optimizer._wait_for_pending_state_updates if "reflow" in zero else nothing
-    )
+    return Loop(step, optimizer._wait_for_pending_state_updates if "reflow" in zero else nothing)
 
 
 def start_single_rank(backend: str) -> None:

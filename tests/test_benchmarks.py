@@ -1,0 +1,170 @@
+"""The benchmark compares like with like and reports truthfully. Nothing here asserts a speed."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+# The benchmarks are not part of the installed package.
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from benchmarks import pcie
+from benchmarks.cli import main
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS
+from benchmarks.options import Options
+from benchmarks.report import Column, Table
+from benchmarks.rows import training_step as training_rows
+from benchmarks.rows.optimizer_step import ROWS, Row
+from benchmarks.suites import optimizer_step, training_step
+
+TINY = ["--size", "tiny", "--steps", "2"]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Spares each row the import of torch and transformers, and lets a test add rows."""
+    for suite in (optimizer_step, training_step):
+        monkeypatch.setattr(
+            suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
+        )
+
+
+@pytest.fixture
+def large_updates(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A learning rate at which a few steps show in bf16 weights."""
+    monkeypatch.setitem(training_rows.ADAMW, "lr", 1e-3)
+
+
+def run_command(folder: Path, *arguments: str, exit_code: int = 0) -> dict:
+    assert main([*TINY, "--json", str(folder / "out.json"), *arguments]) == exit_code
+    return json.loads((folder / "out.json").read_text())["tables"]
+
+
+def test_optimizer_rows_compute_the_same_update(tmp_path: Path, capsys) -> None:
+    tables = run_command(tmp_path, "--suites", "optimizer-step", "--rows", "shardwise", "torch*")
+    printed = capsys.readouterr().out
+
+    assert len(tables) == 3
+    for table in tables.values():
+        ours, peer = table["rows"]["shardwise"], table["rows"]["torch"]
+        # Masters that differ in their last bit can round to neighbouring bf16 values.
+        assert ours["update_error"] < 5e-3
+        assert peer["times_shardwise"] == peer["step_seconds"] / ours["step_seconds"]
+        assert f" {peer['times_shardwise']:.2f} |" in printed
+    # The same check does catch a contender that drops its masters.
+    assert tables["optimizer-step/large-bf16"]["rows"]["torch-bf16"]["update_error"] > 2e-2
+
+
+@pytest.mark.usefixtures("in_this_process", "large_updates")
+def test_training_table_has_the_floor_and_its_ratios(tmp_path: Path) -> None:
+    rows = ["shardwise-forward", "shardwise-backward", "torch"]
+    tables = run_command(tmp_path, "--suites", "training-step", "--rows", *rows)
+    floor, ours, unclipped, peer = tables["training-step"]["rows"].values()
+
+    assert ours["loss"] < floor["loss"]
+    assert (ours["clips"], unclipped["clips"]) == (True, False)
+    assert ours["times_floor"] == ours["step_seconds"] / floor["step_seconds"]
+    speed_up = tables["training-step/speed-up"]["rows"]["shardwise-forward"]["torch"]
+    assert speed_up == peer["step_seconds"] / ours["step_seconds"]
+
+
+def train(name: str) -> torch.Tensor:
+    """How far three steps of a row move each weight."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = JOBS["tiny"].build_model(device)
+    before = torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
+    loop = training_rows.ROWS[name].build(model, JOBS["tiny"].build_tokens(device))
+    training_step.time_steps(loop.step, loop.wait, 3)
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float() - before
+
+
+@pytest.mark.usefixtures("large_updates")
+@pytest.mark.parametrize("name", [n for n in training_rows.ROWS if n.startswith("shardwise")])
+def test_training_rows_follow_torch(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    if not training_rows.ROWS[name].clips:
+        monkeypatch.setattr(training_rows, "MAX_GRAD_NORM", float("inf"))
+    expected = train("torch")
+    assert torch.dist(train(name), expected) < 1e-2 * expected.norm()
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize(("broken", "exit_code"), [("peer", 0), ("shardwise-new", 1)])
+def test_missing_and_failing_rows_say_why(
+    broken: str, exit_code: int, tmp_path: Path, capsys, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def refuse(_: object) -> None:
+        raise RuntimeError("no compiler\nand a long log")
+
+    monkeypatch.setitem(ROWS, broken, Row(refuse))
+    monkeypatch.setitem(ROWS, "absent", Row(refuse, packages=("no_such_peer",)))
+    rows = ["--rows", "torch", broken, "absent"]
+    tables = run_command(tmp_path, "--suites", "optimizer-step", *rows, exit_code=exit_code)
+    printed = capsys.readouterr().out
+
+    assert f"- {broken} failed: RuntimeError: no compiler\n" in printed
+    assert "- absent skipped: no_such_peer is not installed" in printed
+    statuses = [row["status"] for row in tables["optimizer-step/many-fp32"]["rows"].values()]
+    assert statuses == ["ok", "failed", "skipped"]
+
+
+def test_a_row_that_hangs_is_stopped() -> None:
+    result = run_isolated(Options("tiny", time_limit=1), time.sleep, 60)
+    assert result == {"status": "failed", "reason": "no result in 1 s"}
+
+
+def test_a_row_that_dies_is_reported() -> None:
+    result = run_isolated(Options("tiny"), os._exit, 3)
+    assert result == {"status": "failed", "reason": "exited with status 3 and no result"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rows", "shardwize"], "no row matches 'shardwize'"),
+        (["--steps", "0"], "must be at least 1"),
+        (["--json", "no-such-folder/out.json"], "cannot write no-such-folder/out.json"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(arguments: list[str], message: str, capsys) -> None:
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_table_scales_figures_and_omits_empty_columns() -> None:
+    columns = [Column("seconds", "ms", ".1f", 1e-3), Column("gpu", "GPU"), Column("clips", "Clips")]
+    table = Table("t", "Caption.", columns, {"a": {"status": "ok", "seconds": 0.5, "clips": False}})
+    assert table.markdown().splitlines() == [
+        "Caption.",
+        "",
+        "| Row |    ms | Clips |",
+        "| --- | ----: | ----: |",
+        "| a   | 500.0 |    no |",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("traffic", "seconds"),
+    [
+        (pcie.Traffic(10, "nothing"), 0.4 + 0.75),
+        (pcie.Traffic(10, "forward"), 0.3 + 0.75),
+        (pcie.Traffic(10, "forward", gradient_bytes=2), 0.3 + 0.75 + 0.12),
+        (pcie.Traffic(10, "both passes"), 0.75),
+        (pcie.Traffic(1, "forward"), 0.4),
+    ],
+)
+def test_pcie_limit(traffic: pcie.Traffic, seconds: float) -> None:
+    floor = {"parameters": 3e9, "step_seconds": 0.4, "forward_seconds": 0.1}
+    rates = {"up": 50e9, "down": 60e9, "two_way": 40e9}
+    assert traffic.limit_seconds(floor, rates) == pytest.approx(seconds)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_pcie_rates_are_measured() -> None:
+    assert all(rate > 0 for rate in pcie.measure_rates().values())
