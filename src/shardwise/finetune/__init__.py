@@ -1,0 +1,1 @@
+"""The recipe behind `shardwise finetune`. `run.run` ties the modules together."""
