@@ -1,0 +1,86 @@
+"""A run's progress: a live bar on a terminal, plain lines anywhere else."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import transformers
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from shardwise.finetune.progress import Reporter, StepReport
+from shardwise.storage.sizes import format_bytes
+
+_MAX_STEP_LINES = 100
+
+
+@contextmanager
+def open_display() -> Iterator[Reporter]:
+    # The faults that transformers logs as tables reach the user as errors of our own.
+    transformers.logging.set_verbosity_error()
+    if not sys.stdout.isatty():
+        transformers.logging.disable_progress_bar()
+        yield _PlainLines()
+        return
+    bar = _LiveBar()
+    try:
+        yield bar
+    finally:
+        bar.close()
+
+
+class _PlainLines:
+    def note(self, topic: str, text: str) -> None:
+        print(_note_line(topic, text), flush=True)
+
+    def step(self, report: StepReport) -> None:
+        interval = math.ceil(report.steps / _MAX_STEP_LINES)
+        if report.step in (1, report.steps) or report.step % interval == 0:
+            print(_position(report), _pace(report), _memory(report), sep="  ", flush=True)
+
+
+class _LiveBar:
+    def __init__(self) -> None:
+        self._console = Console()
+        self._live = Live(console=self._console, auto_refresh=False)
+
+    def note(self, topic: str, text: str) -> None:
+        self._console.print(Text(_note_line(topic, text)))
+
+    def step(self, report: StepReport) -> None:
+        row = Table.grid(padding=(0, 2))
+        bar = ProgressBar(total=report.steps, completed=report.step, width=20)
+        row.add_row(_position(report), bar, _pace(report))
+        self._live.start()
+        self._live.update(Group(row, Text(_memory(report), style="dim")), refresh=True)
+        if report.step == report.steps:
+            self.close()
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+def _note_line(topic: str, text: str) -> str:
+    return f"{topic:<9} {text}"
+
+
+def _position(report: StepReport) -> str:
+    return f"step {report.step:>{len(str(report.steps))}}/{report.steps}"
+
+
+def _pace(report: StepReport) -> str:
+    left = timedelta(seconds=round(report.seconds_left))
+    return f"loss {report.loss:.4f}  {report.tokens_per_second:,.0f} tokens/s  {left} left"
+
+
+def _memory(report: StepReport) -> str:
+    state, peak = (
+        ", ".join(f"{place} {format_bytes(nbytes)}" for place, nbytes in sizes.items())
+        for sizes in (report.state_bytes, report.peak_bytes)
+    )
+    return f"state: {state}  peak: {peak}"

@@ -1,0 +1,23 @@
+"""What a run tells whoever displays it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class StepReport:
+    step: int  # Counted from 1.
+    steps: int
+    loss: float
+    tokens_per_second: float
+    seconds_left: float
+    state_bytes: dict[str, int]
+    peak_bytes: dict[str, int]
+
+
+class Reporter(Protocol):
+    def note(self, topic: str, text: str) -> None:
+        """Something that the run found, chose or finished."""
+
+    def step(self, report: StepReport) -> None:
+        """An optimizer step is done."""
