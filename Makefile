@@ -6,7 +6,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo test lint
 
 demo: $(VENV)/.demo
-	$(BIN)/shardwise finetune --help
+	$(BIN)/shardwise finetune --model HuggingFaceTB/SmolLM2-135M \
+		--data examples/lighthouse.txt --out runs/demo --overwrite \
+		--tier cpu --steps 15 --batch-size 2 --seq-len 128 --held-out 0.1 --lr 2e-4
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
