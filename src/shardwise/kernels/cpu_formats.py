@@ -1,0 +1,106 @@
+"""How the Numba kernels read and write each floating-point format, through raw addresses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import torch
+from llvmlite import ir
+from numba import float32, int16, int32, types, uint16, uint32
+from numba.extending import intrinsic
+
+from shardwise.kernels.master import BF16_INFINITY, BF16_NAN
+
+Array = Any  # a Numba array, which has no static type
+
+# No fastmath: a result must not depend on where the compiler cuts a loop into vectors.
+compiled: Callable[[Callable[..., Any]], Callable[..., Any]]
+compiled = numba.njit(nogil=True, error_model="numpy")
+
+
+def _conversion(source: Any, target: Any, emit: Callable[[Any, Any], Any]) -> Any:
+    def typer(context: Any, value: Any) -> Any:
+        return target(source), lambda _, builder, __, arguments: emit(builder, arguments[0])
+
+    return intrinsic(typer)
+
+
+pointer = _conversion(
+    types.int64, types.voidptr, lambda b, x: b.inttoptr(x, ir.IntType(8).as_pointer())
+)
+_float_from_bits = _conversion(uint32, float32, lambda b, x: b.bitcast(x, ir.FloatType()))
+_bits_of_float = _conversion(float32, uint32, lambda b, x: b.bitcast(x, ir.IntType(32)))
+_float_from_half = _conversion(
+    uint16, float32, lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), ir.FloatType())
+)
+_half_of_float = _conversion(
+    float32, uint16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), ir.IntType(16))
+)
+
+
+@compiled
+def _widen_fp32(value: float) -> float:
+    return value
+
+
+@compiled
+def _load_fp32(weight: Array, extension: Array, i: int) -> Any:
+    return weight[i]
+
+
+@compiled
+def _store_fp32(weight: Array, extension: Array, i: int, master: float) -> None:
+    weight[i] = master
+
+
+@compiled
+def _widen_bf16(value: int) -> Any:
+    return _float_from_bits(uint32(uint32(value) << 16))
+
+
+@compiled
+def _load_bf16(weight: Array, extension: Array, i: int) -> Any:
+    top = weight[i]
+    magnitude = uint16(top & 0x7FFF)
+    is_ordinary = (magnitude != 0) & (magnitude < BF16_INFINITY)
+    remainder = int32(extension[i]) * is_ordinary
+    return _float_from_bits(uint32((int32(top) << 16) + remainder))
+
+
+@compiled
+def _store_bf16(weight: Array, extension: Array, i: int, master: float) -> None:
+    bits = _bits_of_float(master) if master == master else uint32(BF16_NAN << 16)
+    weight[i] = uint16(uint32(bits + 0x8000) >> 16)
+    extension[i] = int16(bits)
+
+
+@compiled
+def _widen_fp16(value: int) -> Any:
+    return _float_from_half(value)
+
+
+@compiled
+def _load_fp16(weight: Array, extension: Array, i: int) -> Any:
+    widened, master = _float_from_half(weight[i]), extension[i]
+    return master if _float_from_half(_half_of_float(master)) == widened else widened
+
+
+@compiled
+def _store_fp16(weight: Array, extension: Array, i: int, master: float) -> None:
+    weight[i] = _half_of_float(master)
+    extension[i] = master
+
+
+class Format(NamedTuple):
+    element: Any
+    extension: Any
+    widen: Callable[..., Any]
+    load_master: Callable[..., Any]
+    store_master: Callable[..., Any]
+
+
+FORMATS = {
+    torch.float32: Format(float32, float32, _widen_fp32, _load_fp32, _store_fp32),
+    torch.bfloat16: Format(uint16, int16, _widen_bf16, _load_bf16, _store_bf16),
+    torch.float16: Format(uint16, float32, _widen_fp16, _load_fp16, _store_fp16),
+}

@@ -1,0 +1,68 @@
+"""The arguments that every backend of a kernel takes.
+
+The tensors of one task are contiguous, equally long and on one device; their shapes are ignored.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class AdamWCoefficients(NamedTuple):
+    """The scalars of one AdamW step, worked out in fp64. Kernels round each to fp32 once."""
+
+    grad_scale: float
+    decay: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    root_correction: float
+    eps: float
+    step_size: float
+
+    @classmethod
+    def at_step(
+        cls,
+        step: int,
+        *,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        grad_scale: float = 1.0,
+    ) -> "AdamWCoefficients":
+        beta1, beta2 = betas
+        return cls(
+            grad_scale=grad_scale,
+            decay=1 - lr * weight_decay,
+            one_minus_beta1=1 - beta1,
+            beta2=beta2,
+            one_minus_beta2=1 - beta2,
+            root_correction=1 / math.sqrt(1 - beta2**step),
+            eps=eps,
+            step_size=lr / (1 - beta1**step),
+        )
+
+
+class AdamWTask(NamedTuple):
+    """Update `weight`, `extension` (see `master`) and both moments in place.
+
+    Nothing is written if `guard`, one fp64 value, is not finite.
+    """
+
+    weight: Tensor
+    extension: Tensor | None
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    coefficients: AdamWCoefficients
+    guard: Tensor | None = None
+
+
+class SquaresTask(NamedTuple):
+    """Write to `out[i]` the fp64 sum of squares of the i-th run of `tile` values."""
+
+    values: Tensor
+    tile: int
+    out: Tensor

@@ -1,0 +1,76 @@
+"""Share a range of work among threads, for kernels that release the GIL.
+
+`concurrent.futures` refuses work once the main thread has ended, which is just when a pending
+step has to finish, and Numba's own pool is not safe to call from several threads.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+THREAD_PREFIX = "shardwise"
+
+# Below this many elements, waking a thread costs more than it saves.
+_ELEMENTS_PER_THREAD = 1 << 17
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
+        self._calls = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._size = 0
+
+    def grow_to(self, size: int) -> None:
+        with self._lock:
+            while self._size < size:
+                name = f"{THREAD_PREFIX}-kernel"
+                threading.Thread(target=self._serve, name=name, daemon=True).start()
+                self._size += 1
+
+    def submit(self, call: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._calls.put((call, future))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            call, future = self._calls.get()
+            try:
+                call()
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+
+_pool = _Pool()
+
+
+def _forget_pool() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_forget_pool)
+
+
+def run_in_parts(work: Callable[[int, int], None], count: int, elements: int) -> None:
+    """Call `work(start, stop)` over parts of `range(count)`, which covers `elements` elements."""
+    parts = max(1, min(torch.get_num_threads(), count, elements // _ELEMENTS_PER_THREAD))
+    first, *others = pairwise(count * part // parts for part in range(parts + 1))
+    _pool.grow_to(len(others))
+    futures = [_pool.submit(partial(work, *bounds)) for bounds in others]
+    try:
+        work(*first)
+    finally:
+        # The other parts hold raw pointers into the caller's tensors.
+        wait(futures)
+    for future in futures:
+        future.result()

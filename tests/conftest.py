@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from shardwise.schedule import lanes, slots
+from support.engines import SMALL_CHUNK_BYTES, DelayedAccelerator
+
+# The tensors are tiny, and idle OpenMP threads spin on the cores that lanes and ranks need.
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(slots, "CHUNK_BYTES", SMALL_CHUNK_BYTES)
+
+
+@pytest.fixture
+def slow_lanes(monkeypatch, small_chunks):
+    """The CPU stands in for a GPU: host state is streamed, on threads that dawdle."""
+    monkeypatch.setattr(lanes, "engine_for", DelayedAccelerator)
+
+
+@pytest.fixture(params=["cpu", "slow_lanes", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, small_chunks):
+    if request.param == "slow_lanes":
+        request.getfixturevalue("slow_lanes")
+        return "cpu"
+    return request.param

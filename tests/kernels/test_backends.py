@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from shardwise import kernels
+from shardwise.kernels import cpu, reference
+from shardwise.kernels.master import WEIGHT_DTYPES
+from support.kernel_cases import DTYPE_PAIRS, check_adamw, check_squares
+from support.processes import finish, start_python
+
+
+@pytest.mark.parametrize(("weight_dtype", "grad_dtype"), DTYPE_PAIRS)
+def test_numba_adamw_equals_the_reference(weight_dtype, grad_dtype):
+    check_adamw(cpu, "cpu", weight_dtype, grad_dtype)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_squares_equal_an_exact_sum(backend, dtype):
+    check_squares(backend, "cpu", dtype)
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_may_part_in_the_middle_of_a_tensor(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, sizes=(300_001, 5, 400_003))
+        check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_triton_equals_the_reference_in_its_interpreter():
+    pytest.importorskip("triton")
+    code = "import runpy; runpy.run_module('support.kernel_cases', run_name='__main__')"
+    status, output, errors = finish(start_python(code, TRITON_INTERPRET="1"))
+    assert (status, output) == (0, "checked 9\n"), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("weight_dtype", "grad_dtype"), DTYPE_PAIRS)
+def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
+    backend = kernels.backend_for(torch.device("cuda", 0))
+    assert backend is not reference
+    check_adamw(backend, "cuda", weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024, 1_000_003))
+    check_squares(backend, "cuda", grad_dtype)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton can run here")
+def test_a_gpu_on_which_triton_cannot_run_gets_the_reference_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="Triton cannot run on cuda:0"):
+        assert kernels.backend_for.__wrapped__(torch.device("cuda", 0)) is reference

@@ -1,0 +1,68 @@
+"""The Triton kernels compile for an H100 with the arguments that the launchers really pass."""
+
+import re
+
+import pytest
+import torch
+
+from shardwise.kernels import SquaresTask
+from shardwise.kernels.master import WEIGHT_DTYPES
+from support.kernel_cases import random_task
+
+triton = pytest.importorskip("triton")
+
+
+class Compiler:
+    """Takes a kernel's place, and does all that a launch does but the launch."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+        self.ptx = None
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *arguments, **keywords):
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource, make_backend
+        from triton.runtime.jit import create_function_from_signature
+
+        target = GPUTarget("cuda", 90, 32)
+        backend, kernel = make_backend(target), self.kernel
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
+        compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
+        assert compiled.asm["cubin"]
+        self.ptx = compiled.asm["ptx"]
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    from shardwise.kernels import gpu
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    for name in ("adamw_kernel", "squares_kernel"):
+        monkeypatch.setattr(gpu, name, Compiler(getattr(gpu, name)))
+    return gpu
+
+
+@pytest.mark.parametrize(("size", "guard"), [(4096, None), (4096, 1.0), (1, None)])
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_adamw_is_strict_and_vectorised(gpu, dtype, size, guard):
+    gpu.adamw([random_task(size, dtype, dtype, 1, guard)])
+    ptx = gpu.adamw_kernel.ptx
+    assert "div.rn" in ptx
+    assert "sqrt.rn" in ptx
+    assert not re.search(r"\bfma\.|\.approx|div\.full", ptx)
+    if size > 1:
+        accesses = re.findall(r"\b(?:ld|st)\.global\S*", ptx)
+        assert sum(".v" not in access for access in accesses) == (guard is not None)
+        assert ".shared" not in ptx.replace(".extern .shared", "")
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_squares_are_summed_in_fp64(gpu, dtype, size):
+    gpu.sum_squares([SquaresTask(torch.ones(size, dtype=dtype), 8192, torch.ones(1).double())])
+    assert "add.rn.f64" in gpu.squares_kernel.ptx
+    assert size == 1 or "ld.global.v" in gpu.squares_kernel.ptx

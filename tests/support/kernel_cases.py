@@ -1,0 +1,79 @@
+"""Checks of a kernel backend against the reference. As a script: of Triton's interpreter."""
+
+import itertools
+import math
+
+import torch
+
+from shardwise.kernels import AdamWCoefficients, AdamWTask, SquaresTask, reference
+from shardwise.kernels.master import WEIGHT_DTYPES, split_master
+
+DTYPE_PAIRS = list(itertools.product(WEIGHT_DTYPES, WEIGHT_DTYPES))
+ODD_VALUES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 65504.0]
+
+
+def random_task(size, weight_dtype, grad_dtype, step, guard=None):
+    weight, extension = split_master(torch.randn(size), weight_dtype)
+    weight = weight.clone()
+    grad = torch.randn(size) * 10 ** torch.empty(size).uniform_(-4, 1)
+    if size > 100:
+        # The user overwrote these weights, so their extensions are stale.
+        weight[:70] = torch.tensor(ODD_VALUES * 10)
+        grad[80:87] = torch.tensor(ODD_VALUES)
+    coefficients = AdamWCoefficients.at_step(
+        step, lr=1e-2, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, grad_scale=0.7
+    )
+    if guard is not None:
+        guard = torch.tensor(guard, dtype=torch.float64)
+    moments = torch.randn(size) * 0.1, torch.rand(size)
+    return AdamWTask(weight, extension, grad.to(grad_dtype), *moments, coefficients, guard)
+
+
+def copy_to(task, device):
+    return type(task)(*(v.to(device, copy=True) if torch.is_tensor(v) else v for v in task))
+
+
+def check_adamw(backend, device, weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024, 2500)):
+    torch.manual_seed(0)
+    tasks = [random_task(n, weight_dtype, grad_dtype, step) for step, n in enumerate(sizes, 1)]
+    tasks += [random_task(9, weight_dtype, grad_dtype, 3, g) for g in (2.0, math.inf, math.nan)]
+    copies = [copy_to(task, device) for task in tasks]
+    before = [task.exp_avg.clone() for task in tasks]
+
+    reference.adamw(tasks)
+    backend.adamw(copies)
+
+    changed = [not torch.equal(task.exp_avg, old) for task, old in zip(tasks, before, strict=True)]
+    assert changed[-3:] == [True, False, False]
+    for expected, actual in zip(tasks, copies, strict=True):
+        for wanted, got in zip(expected[:5], actual[:5], strict=True):
+            if wanted is not None:
+                torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def check_squares(backend, device, dtype, sizes=((0, 16), (1, 16), (100, 48), (5000, 2064))):
+    torch.manual_seed(0)
+    scale = 1e3 if dtype == torch.float16 else 1e25  # the squares overflow the values' own type
+    tasks = [
+        SquaresTask(
+            (torch.randn(size) * scale).to(device, dtype),
+            tile,
+            torch.full((-(-size // tile),), math.nan, dtype=torch.float64, device=device),
+        )
+        for size, tile in sizes
+    ]
+    backend.sum_squares(tasks)
+    for values, tile, out in tasks:
+        runs = values.cpu().double().split(tile) if values.numel() else ()
+        expected = torch.tensor([math.fsum(run.square().tolist()) for run in runs], dtype=out.dtype)
+        torch.testing.assert_close(out.cpu(), expected, rtol=1e-13, atol=0)
+
+
+if __name__ == "__main__":
+    from shardwise.kernels import gpu
+
+    for pair in DTYPE_PAIRS:
+        check_adamw(gpu, "cpu", *pair)
+    for dtype in WEIGHT_DTYPES:
+        check_squares(gpu, "cpu", dtype)
+    print("checked", len(DTYPE_PAIRS))

@@ -1,0 +1,70 @@
+from contextlib import nullcontext
+
+import torch
+
+import shardwise as sw
+from support.models import awkward, tokens, two_groups
+
+
+def build(dtype=torch.float32, device="cpu", *, optimizer_class=sw.AdamW, seed=0, **keywords):
+    model = awkward(dtype, device, seed=seed)
+    optimizer = optimizer_class(two_groups(model), lr=1e-3, model=model, **keywords)
+    return model, optimizer
+
+
+def train(model, optimizer, steps, *, micro_batches=1, rank=0, ranks=1):
+    """`steps` is a range. The learning rate decays at each, as under a scheduler."""
+    device = next(model.parameters()).device
+    losses = []
+    for step in steps:
+        for index in range(micro_batches):
+            with optimizer.accumulate() if index < micro_batches - 1 else nullcontext():
+                loss = model(tokens(step, index, device).chunk(ranks)[rank])
+                (loss / micro_batches).backward()
+            losses.append(loss.detach())
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=step % 2 == 0 or ranks > 1)
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.9
+    return torch.stack(losses).tolist()
+
+
+def run(dtype=torch.float32, device="cpu", *, steps=4, micro_batches=1, **keywords):
+    model, optimizer = build(dtype, device, **keywords)
+    losses = train(model, optimizer, range(steps), micro_batches=micro_batches)
+    return {"losses": losses, **sw.full_state_dict(model, optimizer)}
+
+
+def leaves(tree, path=""):
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield from leaves(value, f"{path}/{key}")
+    else:
+        yield path, tree
+
+
+def assert_identical(actual, expected):
+    actual, expected = dict(leaves(actual)), dict(leaves(expected))
+    assert actual.keys() == expected.keys()
+    for path, value in expected.items():
+        if isinstance(value, torch.Tensor):
+            assert actual[path].dtype == value.dtype, path
+            assert torch.equal(actual[path], value), path
+        else:
+            assert actual[path] == value, path
+
+
+def relative_error(actual, expected):
+    expected = expected.detach().double().cpu()
+    difference = (actual.detach().double().cpu() - expected).norm()
+    return (difference / expected.norm().clamp(min=1e-30)).item()
+
+
+def assert_close(actual, expected, tolerance):
+    actual, expected = dict(leaves(actual)), dict(leaves(expected))
+    assert actual.keys() == expected.keys()
+    for path, value in expected.items():
+        if isinstance(value, torch.Tensor):
+            assert relative_error(actual[path], value) <= tolerance, path
+        else:
+            assert actual[path] == value, path
