@@ -1,0 +1,1 @@
+"""Saving, loading and gathering a model with its optimizer, under any sharding."""

@@ -1,0 +1,46 @@
+"""Rectangular parts of a logical tensor. Resharding is finding where they overlap."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = map(min, self._stops(), other._stops())
+        sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def index_in(self, outer: "Box") -> tuple[slice, ...]:
+        """The slices that pick this box out of a tensor that holds `outer`."""
+        return tuple(
+            slice(offset - origin, offset - origin + size)
+            for offset, size, origin in zip(self.offsets, self.sizes, outer.offsets, strict=True)
+        )
+
+    def cut(self, most: int, dim: int = 0) -> Iterator["Box"]:
+        """Boxes of at most `most` elements, each of them contiguous in this one."""
+        if self.numel <= most:
+            yield self
+            return
+        length = max(1, most // math.prod(self.sizes[dim + 1 :]))
+        for start in range(0, self.sizes[dim], length):
+            offsets, sizes = list(self.offsets), list(self.sizes)
+            offsets[dim] += start
+            sizes[dim] = min(length, self.sizes[dim] - start)
+            yield from Box(tuple(offsets), tuple(sizes)).cut(most, dim + 1)
+
+    def _stops(self) -> Iterator[int]:
+        return map(sum, zip(self.offsets, self.sizes, strict=True))

@@ -1,0 +1,1 @@
+"""The optimizers: one short file for each algorithm, on a common base."""

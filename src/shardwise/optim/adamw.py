@@ -1,0 +1,81 @@
+"""AdamW (Loshchilov and Hutter, 2019: arXiv 1711.05101)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardwise import kernels
+from shardwise.kernels import AdamWCoefficients, AdamWTask
+from shardwise.optim.base import CommonKeywords, Optimizer
+from shardwise.optim.checks import require_number
+from shardwise.schedule.rule import Options, Rows, Rule
+
+
+class AdamWRule(Rule):
+    state: Mapping[str, torch.dtype] = {"exp_avg": torch.float32, "exp_avg_sq": torch.float32}
+
+    def check(self, options: Options) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            require_number(name, options[name])
+        betas = options["betas"]
+        if not (isinstance(betas, tuple | list) and len(betas) == 2):
+            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+        for index, beta in enumerate(betas):
+            require_number(f"betas[{index}]", beta, below=1)
+        # These come with groups that were written for torch's Adam and AdamW.
+        for name in ("amsgrad", "maximize"):
+            if options.get(name):
+                raise ValueError(f"{name}=True is not supported by shardwise.AdamW")
+        if options["weight_decay"] and not options.get("decoupled_weight_decay", True):
+            raise ValueError("decoupled_weight_decay=False (Adam's L2 penalty) is not AdamW")
+
+    def apply(self, chunk: Sequence[Rows]) -> None:
+        tasks = []
+        known: dict[tuple[int, int], AdamWCoefficients] = {}
+        for rows in chunk:
+            update, state = rows.update, rows.state
+            key = id(update.options), update.step
+            if (coefficients := known.get(key)) is None:
+                coefficients = known[key] = AdamWCoefficients.at_step(
+                    update.step, grad_scale=update.grad_scale, **update.options
+                )
+            tasks.append(
+                AdamWTask(
+                    rows.weight,
+                    rows.extension,
+                    rows.grad,
+                    state["exp_avg"],
+                    state["exp_avg_sq"],
+                    coefficients,
+                    update.guard,
+                )
+            )
+        kernels.adamw(tasks)
+
+
+class AdamW(Optimizer):
+    """`torch.optim.AdamW`, with fp32 state and master weights whatever the parameters' type.
+
+    At step t, for a gradient g (clipped, if asked) and the master weight w::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w = w * (1 - lr * weight_decay) - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    `Optimizer` describes the keywords that choose where the state lives and when updates run.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, AdamWRule(), defaults, **common)

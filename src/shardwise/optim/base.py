@@ -1,0 +1,234 @@
+"""What makes a rule a `torch.optim.Optimizer`."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from shardwise.optim.state_dict import check_state, export_slot, merge_groups
+from shardwise.parallel.internals import HANDLES_GRAD_SCALER
+from shardwise.schedule.hooks import WeakHook
+from shardwise.schedule.rule import Rule
+from shardwise.schedule.scheduler import Scheduler
+from shardwise.schedule.settings import Overlap, Settings
+from shardwise.schedule.slots import Slot
+from shardwise.storage.policy import Storage
+
+
+class CommonKeywords(TypedDict, total=False):
+    storage: Storage
+    max_grad_norm: float | None
+    model: nn.Module | None
+    overlap: Overlap
+    offload_grads: bool
+    grad_dtype: torch.dtype | None
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of shardwise's optimizers.
+
+    Nothing is allocated until the first forward of `model`, or the first step. `state` holds each
+    parameter's step count and the tier of each of its tensors; `state_dict()` has the tensors.
+
+    Keyword Args:
+        storage: Where the state lives. The default is beside the parameters.
+        max_grad_norm: Clip the gradients to this global norm, as part of the update. A norm that
+            is not finite skips the step, with a warning.
+        model: The model, for its parameter names and blocks. The next two need it.
+        overlap: With None, weights are current when `step()` returns. With "forward", `step()`
+            returns at once and each block waits for its own weights. With "backward", updates also
+            start inside backward: see `accumulate`. Before reading or writing weights other than
+            by a forward or a state dict, call `synchronize`.
+        offload_grads: Move gradients to the host during backward, and add them up there.
+        grad_dtype: The type of that sum. The default is each parameter's own.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: Rule,
+        defaults: dict[str, Any],
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        if unknown := common.keys() - CommonKeywords.__annotations__:
+            raise TypeError(f"{type(self).__name__} has no option {min(unknown)!r}")
+        keywords: dict[str, Any] = dict(common)
+        model = keywords.pop("model", None)
+        settings = Settings(**keywords)
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if model is None and settings.needs_model:
+            raise ValueError(f"{settings.mode} needs model=, whose forward and backward it hooks")
+        rule.check(defaults)
+        self._rule = rule
+        super().__init__(params, defaults)
+        self._open(settings, model, tuple(defaults))
+
+    def _open(self, settings: Settings, model: nn.Module | None, options: Collection[str]) -> None:
+        self._summaries: list[tuple[dict[str, Any], Slot]] = []
+        own = weakref.proxy(self)
+        self.scheduler = Scheduler(self._rule, settings, model, lambda: own.param_groups, options)
+        # A scaler then announces itself, instead of failing to find any gradients.
+        setattr(self, HANDLES_GRAD_SCALER, settings.takes_gradients_in_backward)
+        if model is not None:
+            hook = model.register_forward_pre_hook(WeakHook(self._before_forward), prepend=True)
+            weakref.finalize(self, hook.remove)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's global norm before clipping, on the CPU.
+
+        It is measured with `max_grad_norm` or `overlap="backward"`, and is None otherwise.
+        """
+        return self.scheduler.grad_norm
+
+    def memory(self) -> dict[str, int]:
+        """The bytes of state that this process holds, or will hold, on each tier."""
+        return self.scheduler.memory()
+
+    def bind(self) -> None:
+        """Allocate the state and hook the model now. A forward or a step does so by itself."""
+        self._bind(())
+
+    def synchronize(self) -> None:
+        """Wait until weights and state are current, and raise any failure of a pending update."""
+        self.scheduler.synchronize()
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """A backward in here only adds to the gradients.
+
+        With `overlap="backward"`, every micro-batch but the last needs this. Elsewhere it changes
+        nothing, so one loop serves every mode.
+        """
+        outer, self.scheduler.accumulating = self.scheduler.accumulating, True
+        try:
+            yield
+        finally:
+            self.scheduler.accumulating = outer
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        if hasattr(self, "found_inf"):
+            del self.found_inf
+            raise RuntimeError(
+                f"a GradScaler cannot work with {self.scheduler.settings.mode}, which takes "
+                "gradients before they are unscaled; train in bf16, or use overlap='forward'"
+            )
+        # Torch's distributed checkpoint asks for state by stepping at lr 0 with zero gradients.
+        may_be_probe = not self.state and not any(group["lr"] for group in self.param_groups)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.bind()
+        try:
+            with torch.no_grad():
+                self.scheduler.step(only_if_nonzero=may_be_probe)
+        finally:
+            for entry, slot in self._summaries:
+                entry["step"] = slot.step
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.scheduler.drop_offloaded_gradients()
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            if misplaced := param_group.keys() & CommonKeywords.__annotations__:
+                raise ValueError(f"{min(misplaced)} is for the whole optimizer, not for a group")
+            self._rule.check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, the tensors are the live state and not copies. They stay on their tier."""
+        if self.scheduler.slots:
+            self.bind()
+        self.scheduler.require_whole_step()
+
+        def fill(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+            slots = self.scheduler.slots
+            state_dict["state"] = {
+                key: export_slot(slots[id(param)])
+                for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True)
+                for param, key in zip(group["params"], packed["params"], strict=True)
+                if id(param) in slots
+            }
+
+        with self.register_state_dict_post_hook(fill, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load ours or `torch.optim.AdamW`'s. Everything is checked before anything is changed."""
+
+        # The base class would cast the state to each parameter's dtype, so it gets only the groups.
+        def take_state(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            if not given.keys() >= {"state", "param_groups"}:
+                raise ValueError("this is no optimizer state dict: it lacks state or param_groups")
+            groups = merge_groups(self._rule, self.param_groups, given["param_groups"])
+            if given["state"] or self.scheduler.slots:
+                self._load_state(given)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(Optimizer._summarize, prepend=True),  # type: ignore[arg-type]
+        ):
+            super().load_state_dict(state_dict)
+
+    def _load_state(self, given: Mapping[str, Any]) -> None:
+        # A parameter that is frozen just now keeps its state too.
+        self._bind(
+            [
+                param
+                for group, saved in zip(self.param_groups, given["param_groups"], strict=True)
+                for param, key in zip(group["params"], saved["params"], strict=True)
+                if given["state"].get(key)
+            ]
+        )
+        loads = check_state(self._rule, self.scheduler.slots, self.param_groups, given)
+        with self.scheduler.replacing_state():
+            for load in loads:
+                load.copy_in()
+
+    def _bind(self, frozen: Collection[Tensor]) -> None:
+        if self.scheduler.bind(frozen):
+            self._summarize()
+
+    def _summarize(self) -> None:
+        # No tensors: frameworks move whatever they find here to the device.
+        self.state.clear()
+        slots = self.scheduler.slots.values()
+        for slot in slots:
+            self.state[slot.param] = {"step": slot.step, **dict.fromkeys(slot.extents, slot.tier)}
+        self._summaries = [(self.state[slot.param], slot) for slot in slots]
+
+    def _before_forward(self, *_: Any) -> None:
+        self.bind()
+        self.scheduler.before_forward()
+
+    def __getstate__(self) -> dict[str, Any]:
+        scheduler = self.scheduler
+        opened = scheduler.settings, scheduler.model, scheduler.option_names
+        return {
+            **super().__getstate__(),
+            "_rule": self._rule,
+            "_reopen": (opened, self.state_dict()),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        reopen = state.pop("_reopen", None)
+        super().__setstate__(state)
+        if reopen:
+            self._open(*reopen[0])
+            self.load_state_dict(reopen[1])

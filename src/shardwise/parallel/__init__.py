@@ -1,0 +1,1 @@
+"""How a model is spread over processes: layouts, collectives and PyTorch's engines."""

@@ -1,0 +1,99 @@
+"""Reduced gradients out of DDP while backward is still running.
+
+A parameter's own hook fires before DDP has reduced its gradient, so this is a communication hook.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+#: Is given (parameter, reduced gradient) pairs, and whether DDP has no more buckets to send.
+#: Gradients that it is not given are in `.grad` when backward ends.
+Listener = Callable[[Sequence[tuple[Tensor, Tensor]], bool], None]
+
+
+class _Reduction(NamedTuple):
+    done: torch.futures.Future[Tensor]
+    gradients: list[tuple[Tensor, Tensor]]
+    uses: Tensor | None  # for each parameter, how many ranks had a gradient for it
+
+
+class Relay:
+    """Averages buckets as DDP itself would, and passes each on when the next one is ready."""
+
+    def __init__(self, wrapper: DistributedDataParallel, reduce_dtype: torch.dtype | None) -> None:
+        self._group = wrapper.process_group
+        self._may_be_unused = wrapper.find_unused_parameters or wrapper.static_graph
+        self._reduce_dtype = reduce_dtype
+        self._listeners: OrderedDict[int, Listener] = OrderedDict()
+        self._in_flight: _Reduction | None = None
+
+    def listen(self, listener: Listener) -> RemovableHandle:
+        handle = RemovableHandle(self._listeners)
+        self._listeners[handle.id] = listener
+        return handle
+
+    def __reduce__(self) -> tuple[type[object], tuple[()]]:
+        return object, ()  # a copy of the wrapper has a new reducer, without this hook
+
+    def reduce(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+        buffer, params = bucket.buffer(), bucket.parameters()
+        uses = None
+        if self._listeners and self._may_be_unused:
+            # A bucket holds zeros for a parameter that no rank used, and that one gets no update.
+            uses = buffer.new_tensor([p.grad is not None for p in params], dtype=torch.int32)
+            dist.all_reduce(uses, group=self._group)
+        sent = buffer.to(self._reduce_dtype or buffer.dtype).mul_(1 / self._group.size())
+        work = dist.all_reduce(sent, group=self._group, async_op=True)
+        done: torch.futures.Future[Tensor] = work.get_future().then(
+            lambda future: buffer.copy_(future.value()[0])
+        )
+
+        # One bucket late, so that this thread seldom waits and every rank acts in the same order.
+        previous = self._in_flight if bucket.index() else None
+        self._in_flight = None
+        if self._listeners:
+            if not bucket.is_last():
+                gradients = list(zip(params, bucket.gradients(), strict=True))
+                self._in_flight = _Reduction(done, gradients, uses)
+            finished = _wait(previous) if previous else []
+            for listener in tuple(self._listeners.values()):
+                listener(finished, bucket.is_last())
+        return done
+
+
+def _wait(reduction: _Reduction) -> list[tuple[Tensor, Tensor]]:
+    reduction.done.wait()
+    uses = reduction.uses.tolist() if reduction.uses is not None else None
+    return [
+        (param, grad)
+        for index, (param, grad) in enumerate(reduction.gradients)
+        # A bucket stores gradients with their parameters' strides, but shows them as contiguous.
+        if param.is_contiguous() and (uses is None or uses[index])
+    ]
+
+
+_relays: WeakKeyDictionary[DistributedDataParallel, Relay] = WeakKeyDictionary()
+
+
+def relay_of(wrapper: DistributedDataParallel, reduce_dtype: torch.dtype | None = None) -> Relay:
+    """The wrapper's relay. DDP takes one hook for life, so the first call installs it."""
+    if wrapper not in _relays:
+        relay = Relay(wrapper, reduce_dtype)
+        try:
+            wrapper.register_comm_hook(relay, Relay.reduce)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "overlap='backward' and offload_grads need DDP's communication hook, but this "
+                "wrapper already has one; remove it, or use overlap='forward'"
+            ) from error
+        _relays[wrapper] = relay
+    return _relays[wrapper]

@@ -1,0 +1,96 @@
+"""Every use of a private part of torch. `tests/test_internals.py` fails when torch changes one."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
+# Attributes under which wrappers keep the model, and which parameter names therefore gain.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+# An optimizer with this attribute set is given `found_inf` by `GradScaler.step`.
+HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has made this a flat parameter, or a view of one."""
+    return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this at its end, after DDP has written the gradients."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def dtensor_in_place(
+    local: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"], shape: torch.Size
+) -> "DTensor":
+    """`DTensor.from_local`, but a shard in host memory is not copied to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+    return DTensor(local, spec, requires_grad=False)
+
+
+def _fsdp_groups(model: nn.Module) -> Iterator[Any]:
+    # Importing FSDP takes a second, and no module can be sharded unless somebody has.
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    states = (m._get_fsdp_state() for m in model.modules() if isinstance(m, fsdp.FSDPModule))
+    for state in dict.fromkeys(states):
+        if hasattr(state, "_fsdp_param_groups"):
+            yield from state._fsdp_param_groups
+        elif state._fsdp_param_group is not None:  # torch 2.11
+            yield state._fsdp_param_group
+
+
+def shards_behind_gathered(model: nn.Module) -> dict[int, Tensor]:
+    """By the `id` of each gathered copy that FSDP2 swaps in, the parameter that it stands for."""
+    return {
+        id(param._unsharded_param): param.sharded_param
+        for group in _fsdp_groups(model)
+        for param in group.fsdp_params
+        if hasattr(param, "_unsharded_param")
+    }
+
+
+class _HookedUnshard:
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.hooks: OrderedDict[int, Callable[[list[Tensor]], None]] = OrderedDict()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for hook in tuple(self.hooks.values()):
+            hook([param.sharded_param for param in self.group.fsdp_params])
+        return type(self.group).unshard(self.group, *args, **kwargs)
+
+
+def register_all_gather_pre_hook(
+    model: nn.Module, hook: Callable[[list[Tensor]], None]
+) -> list[RemovableHandle]:
+    """Call `hook(parameters)` before FSDP2 reads their shards, for a prefetch too."""
+    handles = []
+    for group in _fsdp_groups(model):
+        if not isinstance(group.unshard, _HookedUnshard):
+            group.unshard = _HookedUnshard(group)
+        handle = RemovableHandle(group.unshard.hooks)
+        group.unshard.hooks[handle.id] = hook
+        handles.append(handle)
+    return handles
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered copies that FSDP2 keeps after a forward with no backward."""
+    for group in _fsdp_groups(model):
+        group.reshard()

@@ -1,0 +1,70 @@
+"""A model's blocks, and its parameter names without wrapper prefixes."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.parallel.internals import WRAPPER_ATTRIBUTES, shards_behind_gathered
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        inner: nn.Module = module.module
+        return inner
+    children = dict(module.named_children())
+    return next((children[name] for name in WRAPPER_ATTRIBUTES if name in children), None)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any DDP, `torch.compile` and activation checkpointing wrappers."""
+    while (inner := _wrapped(model)) is not None:
+        model = inner
+    return model
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """A dotted name in `model`, less what wrappers added. A child that is merely called "module"
+    keeps its name."""
+    kept = []
+    module: object = model
+    for part in name.split("."):
+        child = getattr(module, part, None)
+        if not (isinstance(module, nn.Module) and child is not None and child is _wrapped(module)):
+            kept.append(part)
+        module = child
+    return ".".join(kept)
+
+
+def parameter_names(model: nn.Module) -> dict[int, str]:
+    """By `id`, the plain name of each parameter. A tied one has the first of its names."""
+    shards = shards_behind_gathered(model)
+    return {
+        id(shards.get(id(param), param)): plain_name(model, name)
+        for name, param in model.named_parameters()
+    }
+
+
+def own_parameters(model: nn.Module) -> dict[nn.Module, list[Tensor]]:
+    """The parameters that each module holds directly, as an optimizer knows them."""
+    shards = shards_behind_gathered(model)
+    return {
+        module: [shards.get(id(param), param) for param in module.parameters(recurse=False)]
+        for module in model.modules()
+    }
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The elements of the outermost `ModuleList`s that have parameters, in order."""
+
+    def search(module: nn.Module, in_list: bool) -> Iterator[nn.Module]:
+        # Containers have no forward of their own, so their elements are the blocks.
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList)
+        if in_list and not is_container:
+            if next(module.parameters(), None) is not None:
+                yield module
+            return
+        for child in module.children():
+            yield from search(child, in_list or isinstance(module, nn.ModuleList))
+
+    return list(dict.fromkeys(search(model, False)))

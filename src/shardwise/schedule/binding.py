@@ -1,0 +1,268 @@
+"""Giving parameters their slots, and following them when they are added, moved or replaced."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import kernels
+from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.parallel.layout import Layout
+from shardwise.parallel.structure import find_blocks, own_parameters, parameter_names
+from shardwise.schedule import lanes, slots
+from shardwise.schedule.failure import Failure
+from shardwise.schedule.pipeline import Pipeline
+from shardwise.schedule.rule import Rule
+from shardwise.schedule.settings import Settings
+from shardwise.schedule.slots import EXTENSIONS, Slot
+from shardwise.storage.arena import Extent, allocate
+from shardwise.storage.host import require_host_memory
+from shardwise.storage.policy import TIERS, Tier
+
+Groups = Sequence[dict[str, Any]]
+Position = tuple[int, int]  # of a group, and of a parameter in it
+
+# One chunk going up, one being updated, one going down, and one to cover the dispatcher's latency.
+_RING_CHUNKS = 4
+_GRAD_SUM = "grad_sum"
+_HOST = torch.device("cpu")
+
+
+@dataclass
+class _Request:
+    """A parameter that needs a slot."""
+
+    param: Tensor
+    name: str
+    layout: Layout
+    priority: int
+    state: dict[str, torch.dtype]
+    grad_sum: dict[str, torch.dtype]
+    replaces: Slot | None
+    tier: Tier = "device"
+
+    def nbytes(self, dtypes: Mapping[str, torch.dtype]) -> int:
+        return self.layout.local_shape.numel() * sum(dtype.itemsize for dtype in dtypes.values())
+
+
+def _is_trained(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
+
+
+def _positions(groups: Groups) -> Iterator[tuple[Position, Tensor]]:
+    for group_index, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            yield (group_index, index), param
+
+
+def _address(param: Tensor, layout: Layout) -> int:
+    local = layout.local(param)
+    return local.data_ptr() if local.numel() and not local.is_meta else id(param)
+
+
+def _state_bytes(slot: Slot) -> int:
+    return sum(extent.nbytes for extent in slot.extents.values())
+
+
+class Binding:
+    def __init__(self, rule: Rule, settings: Settings, model: nn.Module | None) -> None:
+        self._rule = rule
+        self._settings = settings
+        self._model = model
+        self.failure = Failure()
+        self.pipelines: dict[torch.device, Pipeline] = {}
+        self.slots: dict[int, Slot] = {}  # by the `id` of the parameter
+        self._at_position: dict[Position, Slot] = {}
+
+    def is_current(self, groups: Groups) -> bool:
+        found = 0
+        for index, group in enumerate(groups):
+            for param in group["params"]:
+                if (slot := self.slots.get(id(param))) is None:
+                    if _is_trained(param):
+                        return False
+                elif slot.group == index and slot.follow_parameter():
+                    found += 1
+                else:
+                    return False
+        return found == len(self.slots)
+
+    def memory(self, groups: Groups) -> dict[str, int]:
+        kept, requests = self._survey(groups)
+        memory: dict[str, int] = dict.fromkeys(TIERS, 0)
+        for slot in kept:
+            memory[slot.tier] += _state_bytes(slot)
+            memory["cpu"] += slot.grad_sum.nbytes if slot.grad_sum else 0
+        for request in requests:
+            memory[request.tier] += request.nbytes(request.state)
+            memory["cpu"] += request.nbytes(request.grad_sum)
+        return memory
+
+    def refresh(self, groups: Groups, also: Collection[int]) -> None:
+        """Bind every trained parameter, while no job is pending. An error loses no state."""
+        kept, requests = self._survey(groups, also)
+        self._check(requests)
+        by_device: dict[torch.device, list[_Request]] = defaultdict(list)
+        for request in requests:
+            by_device[request.layout.local(request.param).device].append(request)
+        created = [slot for item in by_device.items() for slot in self._create(*item)]
+        self.slots = {id(slot.param): slot for slot in (*kept, *created)}
+        self._at_position = {
+            position: self.slots[id(param)]
+            for position, param in _positions(groups)
+            if id(param) in self.slots
+        }
+        for (group, _), slot in self._at_position.items():
+            slot.group = group
+        for pipeline in self.pipelines.values():
+            pipeline.reserve(self._ring_bytes(pipeline))
+
+    def _survey(
+        self, groups: Groups, also: Collection[int] = ()
+    ) -> tuple[list[Slot], list[_Request]]:
+        """The slots that still suit their parameters, and requests in the order of a forward."""
+        names = parameter_names(self._model) if self._model is not None else {}
+        priorities = self._priorities()
+        present = {id(param) for _, param in _positions(groups)}
+        kept, requests, seen = [], [], set()
+        for (group, index), param in _positions(groups):
+            slot = self.slots.get(id(param))
+            if slot is None and not _is_trained(param) and id(param) not in also:
+                continue
+            given = groups[group].get("param_names")
+            name = names.get(id(param)) or (
+                given[index] if given else f"parameter {index} of group {group}"
+            )
+            layout = Layout.of(param, name)
+            if (memory := _address(param, layout)) in seen:
+                raise ValueError(
+                    f"{name} would be updated twice: it is listed twice, or shares memory with "
+                    "another parameter. Tie weights by using one Parameter, and list it once"
+                )
+            seen.add(memory)
+            if slot is None:
+                # Frameworks swap a parameter for its sharded or converted self, in the same place.
+                swapped = self._at_position.get((group, index))
+                if swapped and id(swapped.param) not in present:
+                    slot = swapped if swapped.layout.shape == layout.shape else None
+            elif slot.layout == layout and slot.follow_parameter():
+                kept.append(slot)
+                continue
+            requests.append(self._request(param, name, layout, priorities.get(id(param), 0), slot))
+
+        requests.sort(key=lambda request: request.priority)
+        tiers = self._settings.storage.assign_tiers(
+            [request.nbytes(request.state) for request in requests],
+            device_used=sum(_state_bytes(slot) for slot in kept if slot.tier == "device"),
+        )
+        for request, tier in zip(requests, tiers, strict=True):
+            request.tier = tier
+        return kept, requests
+
+    def _priorities(self) -> dict[int, int]:
+        """By parameter, the first block that needs it, counted from 1; the root's are 0."""
+        if self._model is None or self._settings.overlap is None:
+            return {}
+        block_of = {
+            module: number
+            for number, block in reversed(list(enumerate(find_blocks(self._model), start=1)))
+            for module in block.modules()
+        }
+        priorities: dict[int, int] = {}
+        for module, params in own_parameters(self._model).items():
+            number = block_of.get(module, 0)
+            for param in params:
+                priorities[id(param)] = min(number, priorities.get(id(param), number))
+        return priorities
+
+    def _request(
+        self, param: Tensor, name: str, layout: Layout, priority: int, replaces: Slot | None
+    ) -> _Request:
+        if param.dtype not in WEIGHT_DTYPES:
+            raise TypeError(
+                f"{name} is {param.dtype}; shardwise trains fp32, bf16 and fp16 weights"
+            )
+        state = dict(self._rule.state)
+        state.update([EXTENSIONS[param.dtype]] if param.dtype in EXTENSIONS else [])
+        offloads, grad_dtype = self._settings.offload_grads, self._settings.grad_dtype
+        grad_sum = {_GRAD_SUM: grad_dtype or param.dtype} if offloads else {}
+        return _Request(param, name, layout, priority, state, grad_sum, replaces)
+
+    def _check(self, requests: Sequence[_Request]) -> None:
+        host_bytes = 0
+        for request in requests:
+            local, old = request.layout.local(request.param), request.replaces
+            if local.device.type not in ("cpu", "cuda"):
+                raise ValueError(
+                    f"{request.name} is on the {local.device.type} device; give it values on a "
+                    "CPU or CUDA device before training"
+                )
+            if (
+                old
+                and old.step
+                and (old.layout.shape, old.layout.rows)
+                != (
+                    request.layout.shape,
+                    request.layout.rows,
+                )
+            ):
+                raise ValueError(
+                    f"{request.name} was resized or resharded after training began, so its state "
+                    "no longer fits; build a new optimizer"
+                )
+            if request.tier == "cpu" or local.device == _HOST:
+                host_bytes += request.nbytes(request.state)
+            host_bytes += request.nbytes(request.grad_sum)
+        require_host_memory(host_bytes, "optimizer state")
+
+    def _create(self, device: torch.device, requests: Sequence[_Request]) -> Iterator[Slot]:
+        kernels.backend_for(device)  # so that any warning is raised here, and not on a worker
+        if device not in self.pipelines:
+            self.pipelines[device] = Pipeline(lanes.engine_for(device), self.failure)
+        sizes = [request.layout.local_shape.numel() for request in requests]
+        on_device = [r.state if r.tier == "device" else {} for r in requests]
+        on_host = [(r.state if r.tier == "cpu" else {}) | r.grad_sum for r in requests]
+        pin_for = None if device == _HOST else device
+        for request, near, far in zip(
+            requests,
+            allocate(list(zip(sizes, on_device, strict=True)), device),
+            allocate(list(zip(sizes, on_host, strict=True)), _HOST, pin_for=pin_for),
+            strict=True,
+        ):
+            extents: dict[str, Extent] = near | far
+            grad_sum = extents.pop(_GRAD_SUM, None)
+            slot = Slot(
+                request.param,
+                request.name,
+                request.layout,
+                priority=request.priority,
+                pipeline=self.pipelines[device],
+                tier=request.tier,
+                extents=extents,
+                grad_sum=grad_sum,
+            )
+            if request.replaces and request.replaces.step:
+                _carry_over(request.replaces, slot)
+            yield slot
+
+    def _ring_bytes(self, pipeline: Pipeline) -> int:
+        sizes = [
+            piece.nbytes
+            for slot in self.slots.values()
+            if slot.pipeline is pipeline and (slot.streamed or slot.grad_sum)
+            for piece in slot.pieces
+        ]
+        if not (sizes and pipeline.engine.is_accelerator):
+            return 0
+        return min(sum(sizes), max(_RING_CHUNKS * slots.CHUNK_BYTES, 2 * max(sizes)))
+
+
+def _carry_over(old: Slot, new: Slot) -> None:
+    new.step = old.step
+    before = old.state()
+    for name, tensor in new.state().items():
+        if name in before:
+            tensor.copy_(before[name])

@@ -1,0 +1,96 @@
+"""Making the forward pass wait for weights that are still being updated.
+
+A module waits for every parameter below it, because it may read any of them directly, except those
+of blocks, which wait for their own. Nothing is taken on trust: a block counts only if its hook
+fired during the last step, and so does the model itself.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.parallel.internals import register_all_gather_pre_hook
+from shardwise.parallel.structure import find_blocks, own_parameters
+from shardwise.schedule.failure import Failure
+from shardwise.schedule.hooks import EagerHook, WeakHook
+from shardwise.schedule.slots import Slot
+
+
+class Gates:
+    def __init__(self, model: nn.Module, slots: Mapping[int, Slot], failure: Failure) -> None:
+        self._model = model
+        self._slots = slots
+        self._failure = failure
+        self._own = {
+            module: [slots[id(param)] for param in params if id(param) in slots]
+            for module, params in own_parameters(model).items()
+        }
+        inside = {slot for own in self._own.values() for slot in own}
+        self._outside = [slot for slot in slots.values() if slot not in inside]
+        self._blocks = set(find_blocks(model))
+        self._called: set[nn.Module] = set()
+        self._trusted: set[nn.Module] = set()
+        self._needs: dict[nn.Module, list[Slot]] = {}
+        self._survey(model)
+
+        self.handles: list[RemovableHandle] = [
+            model.register_forward_hook(WeakHook(self._after_forward)),
+            *register_all_gather_pre_hook(model, WeakHook(self._before_all_gather)),
+        ]
+        for module, own in self._own.items():
+            if own:
+                self.handles += (
+                    module.register_state_dict_pre_hook(WeakHook(self._before_reading)),
+                    module.register_load_state_dict_pre_hook(WeakHook(self._before_writing)),
+                )
+            # Inner modules wait too, in case they are called on their own.
+            if module is not model and self._needs[module]:
+                hook = (WeakHook if module in self._blocks else EagerHook)(self.enter)
+                self.handles.append(module.register_forward_pre_hook(hook, prepend=True))
+
+    def enter(self, module: nn.Module, *_: Any) -> None:
+        if module in self._blocks or module is self._model:
+            self._called.add(module)
+        self._hold(self._needs.get(module, ()))
+
+    def end_step(self) -> None:
+        """Wait now for the weights that no hook can be relied on to wait for."""
+        called, self._called = self._called, set()
+        if called != self._trusted:
+            self._trusted = called
+            self._survey(self._model)
+        self._hold(self._outside if self._model in called else self._slots.values())
+
+    def _survey(self, module: nn.Module) -> list[Slot]:
+        """Work out what `module`, and each module below it, must wait for."""
+        needs = self._needs[module] = list(self._own.get(module, ()))
+        for child in module.children():
+            below = self._survey(child)
+            needs += () if child in self._trusted else below
+        return needs
+
+    def _hold(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            slot.hold_caller()
+        self._failure.check()
+
+    def _after_forward(self, *_: Any) -> None:
+        # The loss may read weights, and backward may reuse the memory of the last gradients.
+        self._hold(self._slots.values())
+
+    def _before_writing(self, module: nn.Module, *_: Any) -> None:
+        for slot in self._own.get(module, ()):
+            slot.wait_for_weights()
+
+    def _before_reading(self, module: nn.Module, *_: Any) -> None:
+        self._before_writing(module)
+        self._failure.check()
+
+    def _before_all_gather(self, params: Collection[Tensor]) -> None:
+        # FSDP2 gathers on streams of its own, which do not follow the caller's.
+        for param in params:
+            if slot := self._slots.get(id(param)):
+                slot.wait_for_weights()
+        self._failure.check()

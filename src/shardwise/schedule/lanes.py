@@ -1,0 +1,146 @@
+"""Queues that run work in order: CUDA streams on a GPU, and threads elsewhere."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.threads import THREAD_PREFIX
+
+
+class Event(Protocol):
+    """A point in a lane."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Lane(Protocol):
+    def run(self, work: Callable[[], None], after: Sequence[Event] = ()) -> Event:
+        """Queue `work`, which must not raise, behind this lane's earlier work and `after`."""
+
+    def close(self) -> None: ...
+
+
+class ThreadEvent:
+    def __init__(self) -> None:
+        self._reached = threading.Event()
+
+    def mark(self) -> None:
+        self._reached.set()
+
+    def query(self) -> bool:
+        return self._reached.is_set()
+
+    def synchronize(self) -> None:
+        self._reached.wait()
+
+
+class ThreadLane:
+    def __init__(self, name: str) -> None:
+        self._queue: queue.SimpleQueue[
+            tuple[Callable[[], None], Sequence[Event], ThreadEvent] | None
+        ]
+        self._queue = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._serve, name=f"{THREAD_PREFIX}-{name}", daemon=True
+        )
+        self._thread.start()
+
+    def run(self, work: Callable[[], None], after: Sequence[Event] = ()) -> Event:
+        done = ThreadEvent()
+        self._queue.put((work, after, done))
+        return done
+
+    def close(self, timeout: float | None = None) -> None:
+        self._queue.put(None)
+        self._thread.join(timeout)
+
+    def _serve(self) -> None:
+        while item := self._queue.get():
+            work, after, done = item
+            for event in after:
+                event.synchronize()
+            work()
+            del item, work  # or the last chunk's gradients would live until the next step
+            done.mark()
+
+
+class StreamLane:
+    def __init__(self, device: torch.device) -> None:
+        # High priority: a short update should not queue behind the model's matrix products.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def run(self, work: Callable[[], None], after: Sequence[Event] = ()) -> Event:
+        with torch.cuda.stream(self._stream):
+            for event in after:
+                self._stream.wait_event(event)  # type: ignore[arg-type]
+            work()
+        return _record(self._stream)
+
+    def close(self) -> None:
+        self._stream.synchronize()
+
+
+def _record(stream: torch.cuda.Stream) -> Event:
+    event = torch.cuda.Event(blocking=True)  # sleep rather than spin while waiting for it
+    event.record(stream)
+    return event
+
+
+class Engine:
+    """The CPU, whose lanes are threads. The *caller* is the thread or stream that trains."""
+
+    #: Whether the device has memory of its own, so that host state must be streamed to it.
+    is_accelerator = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def open_lane(self, name: str) -> Lane:
+        return ThreadLane(name)
+
+    def activated(self) -> AbstractContextManager[object]:
+        """Make this the device that kernels launch on."""
+        return nullcontext()
+
+    def now(self) -> Event:
+        """The point that the caller has reached."""
+        event = ThreadEvent()
+        event.mark()
+        return event
+
+    def hold_caller(self, event: Event) -> None:
+        """Whatever the caller does next comes after `event`."""
+        event.synchronize()
+
+    def keep_for_caller(self, tensor: Tensor) -> None:
+        """Keep the memory of `tensor` from being reused until the caller is done with it."""
+
+
+class CudaEngine(Engine):
+    is_accelerator = True
+
+    def open_lane(self, name: str) -> Lane:
+        return StreamLane(self.device)
+
+    def activated(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def now(self) -> Event:
+        return _record(torch.cuda.current_stream(self.device))
+
+    def hold_caller(self, event: Event) -> None:
+        torch.cuda.current_stream(self.device).wait_event(event)  # type: ignore[arg-type]
+
+    def keep_for_caller(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+
+
+def engine_for(device: torch.device) -> Engine:
+    return CudaEngine(device) if device.type == "cuda" else Engine(device)

@@ -1,0 +1,64 @@
+"""The keywords that every optimizer takes."""
+
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Literal
+
+import torch
+
+from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.storage.policy import Storage
+
+Overlap = Literal["forward", "backward"] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    storage: Storage = field(default_factory=Storage)
+    max_grad_norm: float | None = None
+    overlap: Overlap = None
+    offload_grads: bool = False
+    grad_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.storage, Storage):
+            raise TypeError(
+                f"storage must be a Storage, such as Storage('cpu'), not {self.storage!r}"
+            )
+        if self.overlap not in (None, "forward", "backward"):
+            raise ValueError(f"overlap must be None, 'forward' or 'backward', not {self.overlap!r}")
+        if not isinstance(self.offload_grads, bool):
+            raise TypeError(f"offload_grads must be True or False, not {self.offload_grads!r}")
+        if self.max_grad_norm is not None:
+            if not (isinstance(self.max_grad_norm, Real) and self.max_grad_norm > 0):
+                raise ValueError(
+                    f"max_grad_norm must be a positive number or None, not {self.max_grad_norm!r}"
+                )
+            if self.overlap == "backward":
+                raise ValueError(
+                    "max_grad_norm cannot be combined with overlap='backward', whose updates start "
+                    "before the norm is known; use overlap='forward'"
+                )
+        if self.grad_dtype is not None:
+            if not self.offload_grads:
+                raise ValueError("grad_dtype is the type of offloaded gradients: set offload_grads")
+            if self.grad_dtype not in WEIGHT_DTYPES:
+                raise ValueError(
+                    "grad_dtype must be torch.float32, torch.bfloat16 or torch.float16, "
+                    f"not {self.grad_dtype!r}"
+                )
+
+    @property
+    def takes_gradients_in_backward(self) -> bool:
+        return self.overlap == "backward" or self.offload_grads
+
+    @property
+    def needs_model(self) -> bool:
+        return self.overlap is not None or self.offload_grads
+
+    @property
+    def mode(self) -> str:
+        """The keyword to blame when a model is needed, or gradients are taken in backward."""
+        if self.offload_grads and self.overlap != "backward":
+            return "offload_grads=True"
+        return f"overlap={self.overlap!r}"

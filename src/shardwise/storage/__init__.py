@@ -1,0 +1,1 @@
+"""Holding bytes on a memory tier."""

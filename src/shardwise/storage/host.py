@@ -1,0 +1,53 @@
+"""How much memory the host can still give this process."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardwise.storage.sizes import format_bytes
+
+# For cgroup v2 and v1: the mount, the limit, the usage, and the statistics' prefix.
+_UNIFIED = ("sys/fs/cgroup", "memory.max", "memory.current", "")
+_LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def _container_headroom(root: Path) -> Iterator[int]:
+    """What is left under each memory limit of this process's control groups."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, prefix = _LEGACY if controllers else _UNIFIED
+        own = Path(group.lstrip("/"))
+        for folder in (root / mount / level for level in (own, *own.parents)):
+            try:
+                limit = int((folder / limit_file).read_text())
+                usage = int((folder / usage_file).read_text())
+                stats = _counters(folder / "memory.stat")
+            except (OSError, ValueError):  # not mounted here, or the limit is "max"
+                continue
+            cache = sum(stats.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+            yield max(0, limit - usage + cache)
+
+
+def available_host_bytes(root: Path = Path("/")) -> int:
+    """Memory that can be had without swapping, within any container's limit."""
+    try:
+        available = _counters(root / "proc/meminfo")["MemAvailable"] * 1024
+        return min([available, *_container_headroom(root)])
+    except (OSError, KeyError):  # not Linux: all that is known is the machine's size
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_host_memory(nbytes: int, what: str) -> None:
+    """Fail now, rather than be killed by the kernel once the pages are touched."""
+    if nbytes and nbytes > (available := available_host_bytes()):
+        raise MemoryError(
+            f"{what} needs {format_bytes(nbytes)} of host memory, "
+            f"but only {format_bytes(available)} is available"
+        )

@@ -1,0 +1,56 @@
+"""Every tier, budget, overlap mode and chunk size gives the plain run, bit for bit."""
+
+import itertools
+from functools import cache
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise.schedule import lanes, slots
+from support.rules import ColumnMomentum
+from support.training import assert_identical, run
+
+STORAGES = {
+    "device": sw.Storage(),
+    "cpu": sw.Storage("cpu"),
+    "budget": sw.Storage("cpu", device_budget="300KB"),
+}
+MODES = list(itertools.product(STORAGES, [None, "forward", "backward"], [False, True]))
+REAL_ENGINES, REAL_CHUNK_BYTES = lanes.engine_for, slots.CHUNK_BYTES
+
+
+@cache
+def plain_run(dtype, device, **keywords):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lanes, "engine_for", REAL_ENGINES)
+        patch.setattr(slots, "CHUNK_BYTES", REAL_CHUNK_BYTES)
+        return run(dtype, device, **keywords)
+
+
+def check(dtype, device, storage, overlap, offload_grads, **keywords):
+    if overlap != "backward":
+        keywords["max_grad_norm"] = 0.5
+    placement = {"storage": STORAGES[storage], "overlap": overlap, "offload_grads": offload_grads}
+    assert_identical(
+        run(dtype, device, **placement, **keywords), plain_run(dtype, device, **keywords)
+    )
+
+
+@pytest.mark.parametrize(("storage", "overlap", "offload_grads"), MODES)
+@pytest.mark.parametrize(
+    ("dtype", "micro_batches"), [(torch.bfloat16, 1), (torch.bfloat16, 3), (torch.float32, 2)]
+)
+def test_adamw(device, dtype, micro_batches, storage, overlap, offload_grads):
+    check(dtype, device, storage, overlap, offload_grads, micro_batches=micro_batches)
+
+
+@pytest.mark.parametrize("overlap", [None, "forward", "backward"])
+def test_fp16_weights(device, overlap):
+    check(torch.float16, device, "budget", overlap, True, micro_batches=2)
+
+
+@pytest.mark.parametrize("offload_grads", [False, True])
+@pytest.mark.parametrize("overlap", [None, "forward", "backward"])
+def test_a_rule_that_measures(device, overlap, offload_grads):
+    check(torch.bfloat16, device, "budget", overlap, offload_grads, optimizer_class=ColumnMomentum)
