@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/shardwise finetune --model HuggingFaceTB/SmolLM2-135M \
@@ -17,6 +17,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In an environment of its own: transformers imports the peers wherever it finds them.
+bench:
+	$(MAKE) VENV=$(VENV)/bench $(VENV)/bench/.peers
+	$(VENV)/bench/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/.peers: benchmarks/requirements.txt pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[finetune]' --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
