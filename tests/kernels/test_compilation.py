@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from shardwise.kernels import SquaresTask
+from shardwise.kernels import SquaresBatch
 from shardwise.kernels.master import WEIGHT_DTYPES
-from support.kernel_cases import random_task
+from support.kernel_cases import batch_of, random_task
 
 triton = pytest.importorskip("triton")
 
@@ -49,7 +49,7 @@ def gpu(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("size", "guard"), [(4096, None), (4096, 1.0), (1, None)])
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_adamw_is_strict_and_vectorised(gpu, dtype, size, guard):
-    gpu.adamw([random_task(size, dtype, dtype, 1, guard)])
+    gpu.adamw(batch_of([random_task(size, dtype, dtype, 1, guard)]))
     ptx = gpu.adamw_kernel.ptx
     assert "div.rn" in ptx
     assert "sqrt.rn" in ptx
@@ -63,6 +63,6 @@ def test_adamw_is_strict_and_vectorised(gpu, dtype, size, guard):
 @pytest.mark.parametrize("size", [1, 4096])
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_squares_are_summed_in_fp64(gpu, dtype, size):
-    gpu.sum_squares([SquaresTask(torch.ones(size, dtype=dtype), 8192, torch.ones(1).double())])
+    gpu.sum_squares(SquaresBatch([torch.ones(size, dtype=dtype)], [8192], [torch.ones(1).double()]))
     assert "add.rn.f64" in gpu.squares_kernel.ptx
     assert size == 1 or "ld.global.v" in gpu.squares_kernel.ptx

@@ -36,7 +36,7 @@ def test_step_returns_at_once_and_a_block_waits_only_for_its_own_weights(monkeyp
     release, apply = threading.Event(), AdamWRule.apply
 
     def stall_the_last_block(rule, chunk):
-        if any(rows.weight.data_ptr() == last.data_ptr() for rows in chunk):
+        if any(weight.data_ptr() == last.data_ptr() for weight in chunk.weights):
             assert release.wait(20)
         apply(rule, chunk)
 

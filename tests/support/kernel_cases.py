@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from shardwise.kernels import AdamWCoefficients, AdamWTask, SquaresTask, reference
+from shardwise.kernels import AdamWBatch, AdamWCoefficients, SquaresBatch, reference
 from shardwise.kernels.master import WEIGHT_DTYPES, split_master
 
 DTYPE_PAIRS = list(itertools.product(WEIGHT_DTYPES, WEIGHT_DTYPES))
@@ -26,11 +26,15 @@ def random_task(size, weight_dtype, grad_dtype, step, guard=None):
     if guard is not None:
         guard = torch.tensor(guard, dtype=torch.float64)
     moments = torch.randn(size) * 0.1, torch.rand(size)
-    return AdamWTask(weight, extension, grad.to(grad_dtype), *moments, coefficients, guard)
+    return weight, extension, grad.to(grad_dtype), *moments, coefficients, guard
+
+
+def batch_of(tasks):
+    return AdamWBatch(*zip(*tasks, strict=True))
 
 
 def copy_to(task, device):
-    return type(task)(*(v.to(device, copy=True) if torch.is_tensor(v) else v for v in task))
+    return [v.to(device, copy=True) if torch.is_tensor(v) else v for v in task]
 
 
 def check_adamw(backend, device, weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024, 2500)):
@@ -38,13 +42,12 @@ def check_adamw(backend, device, weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024
     tasks = [random_task(n, weight_dtype, grad_dtype, step) for step, n in enumerate(sizes, 1)]
     tasks += [random_task(9, weight_dtype, grad_dtype, 3, g) for g in (2.0, math.inf, math.nan)]
     copies = [copy_to(task, device) for task in tasks]
-    before = [task.exp_avg.clone() for task in tasks]
+    before = [exp_avg.clone() for exp_avg in batch_of(tasks).exp_avgs]
 
-    reference.adamw(tasks)
-    backend.adamw(copies)
+    reference.adamw(batch_of(tasks))
+    backend.adamw(batch_of(copies))
 
-    changed = [not torch.equal(task.exp_avg, old) for task, old in zip(tasks, before, strict=True)]
-    assert changed[-3:] == [True, False, False]
+    assert list(map(torch.equal, batch_of(tasks).exp_avgs, before))[-3:] == [False, True, True]
     for expected, actual in zip(tasks, copies, strict=True):
         for wanted, got in zip(expected[:5], actual[:5], strict=True):
             if wanted is not None:
@@ -55,14 +58,14 @@ def check_squares(backend, device, dtype, sizes=((0, 16), (1, 16), (100, 48), (5
     torch.manual_seed(0)
     scale = 1e3 if dtype == torch.float16 else 1e25  # the squares overflow the values' own type
     tasks = [
-        SquaresTask(
+        (
             (torch.randn(size) * scale).to(device, dtype),
             tile,
             torch.full((-(-size // tile),), math.nan, dtype=torch.float64, device=device),
         )
         for size, tile in sizes
     ]
-    backend.sum_squares(tasks)
+    backend.sum_squares(SquaresBatch(*zip(*tasks, strict=True)))
     for values, tile, out in tasks:
         runs = values.cpu().double().split(tile) if values.numel() else ()
         expected = torch.tensor([math.fsum(run.square().tolist()) for run in runs], dtype=out.dtype)

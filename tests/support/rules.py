@@ -17,18 +17,19 @@ class ColumnMomentumRule(Rule):
         return grad.double().square().sum(dim=0)
 
     def apply(self, chunk):
-        for rows in chunk:
-            update = rows.update
+        for weight, extension, grad, momentum, update in zip(
+            *(chunk.weights, chunk.extensions, chunk.grads, chunk.state["momentum"], chunk.updates),
+            strict=True,
+        ):
             if update.guard is not None and not update.guard.isfinite():
                 continue
-            norms = update.sums.sqrt().float() * update.grad_scale
-            momentum = rows.state["momentum"]
-            momentum.mul_(0.9).add_(rows.grad.float() * update.grad_scale / (norms + 0.1))
-            master = join_master(rows.weight, rows.extension) - update.options["lr"] * momentum
-            weight, extension = split_master(master, rows.weight.dtype)
-            rows.weight.copy_(weight)
+            norms = update.sums.sqrt().float() * chunk.grad_scale
+            momentum.mul_(0.9).add_(grad.float() * chunk.grad_scale / (norms + 0.1))
+            master = join_master(weight, extension) - update.options["lr"] * momentum
+            new_weight, new_extension = split_master(master, weight.dtype)
+            weight.copy_(new_weight)
             if extension is not None:
-                rows.extension.copy_(extension)
+                extension.copy_(new_extension)
 
 
 class ColumnMomentum(Optimizer):

@@ -1,22 +1,21 @@
 """Element-wise maths on flat tensors: Numba on the CPU, Triton on a GPU, one signature."""
 
 import warnings
-from collections.abc import Sequence
 from functools import cache
 from typing import Protocol
 
 import torch
 
 from shardwise.kernels import reference
-from shardwise.kernels.tasks import AdamWCoefficients, AdamWTask, SquaresTask
+from shardwise.kernels.arguments import AdamWBatch, AdamWCoefficients, SquaresBatch
 
-__all__ = ["AdamWCoefficients", "AdamWTask", "SquaresTask", "adamw", "backend_for", "sum_squares"]
+__all__ = ["AdamWBatch", "AdamWCoefficients", "SquaresBatch", "adamw", "backend_for", "sum_squares"]
 
 
 class Backend(Protocol):
-    def adamw(self, tasks: Sequence[AdamWTask]) -> None: ...
+    def adamw(self, batch: AdamWBatch) -> None: ...
 
-    def sum_squares(self, tasks: Sequence[SquaresTask]) -> None: ...
+    def sum_squares(self, batch: SquaresBatch) -> None: ...
 
 
 @cache
@@ -43,13 +42,11 @@ def backend_for(device: torch.device) -> Backend:
     return gpu
 
 
-def adamw(tasks: Sequence[AdamWTask]) -> None:
-    """Run tasks that are all on one device, which must be the current one."""
-    if tasks:
-        backend_for(tasks[0].weight.device).adamw(tasks)
+def adamw(batch: AdamWBatch) -> None:
+    """The batch's device must be the current one."""
+    backend_for(batch.weights[0].device).adamw(batch)
 
 
-def sum_squares(tasks: Sequence[SquaresTask]) -> None:
-    """Run tasks that are all on one device, which must be the current one."""
-    if tasks:
-        backend_for(tasks[0].values.device).sum_squares(tasks)
+def sum_squares(batch: SquaresBatch) -> None:
+    """The batch's device must be the current one."""
+    backend_for(batch.values[0].device).sum_squares(batch)

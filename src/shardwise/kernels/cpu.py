@@ -1,20 +1,21 @@
 """The kernels in Numba.
 
-Each takes a table with a row of addresses per task, so that thousands of small tensors cost one
+Each takes a table with a row of addresses per tensor, so that thousands of small tensors cost one
 call, and a range of the table's work, so that one large tensor is shared among threads.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import torch
 from numba import carray, float32, float64
+from torch import Tensor
 
+from shardwise.kernels.arguments import AdamWBatch, SquaresBatch
 from shardwise.kernels.cpu_formats import FORMATS, Array, compiled, pointer
-from shardwise.kernels.tasks import AdamWCoefficients, AdamWTask, SquaresTask
 from shardwise.kernels.threads import run_in_parts
 
 # Independent running sums: enough to fill the vector units without reordering any addition.
@@ -62,25 +63,25 @@ def _adamw_kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callabl
     return kernel
 
 
-def adamw(tasks: Sequence[AdamWTask]) -> None:
-    tables: dict[tuple[torch.dtype, torch.dtype], list[int]] = defaultdict(list)
-    distinct: dict[AdamWCoefficients, int] = {}
-    for weight, extension, grad, exp_avg, exp_avg_sq, coefficients, guard in tasks:
-        if guard is None or math.isfinite(guard.item()):
-            tables[weight.dtype, grad.dtype] += (
-                weight.numel(),
-                weight.data_ptr(),
-                0 if extension is None else extension.data_ptr(),
-                grad.data_ptr(),
-                exp_avg.data_ptr(),
-                exp_avg_sq.data_ptr(),
-                distinct.setdefault(coefficients, len(distinct)),
-            )
-    rounded = np.array(list(distinct), dtype=np.float32)
-    for dtypes, cells in tables.items():
-        table = np.array(cells, dtype=np.int64).reshape(-1, 7)
-        elements = int(table[:, 0].sum())
-        run_in_parts(partial(_adamw_kernel(*dtypes), table, rounded), elements, elements)
+def adamw(batch: AdamWBatch) -> None:
+    distinct = {id(coefficients): coefficients for coefficients in batch.coefficients}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    rounded = np.array(list(distinct.values()), dtype=np.float32)
+    table = _table(
+        map(Tensor.numel, batch.weights),
+        map(Tensor.data_ptr, batch.weights),
+        [0 if extension is None else extension.data_ptr() for extension in batch.extensions],
+        *(map(Tensor.data_ptr, part) for part in (batch.grads, batch.exp_avgs, batch.exp_avg_sqs)),
+        [numbers[id(coefficients)] for coefficients in batch.coefficients],
+    )
+    allowed = np.array([guard is None or math.isfinite(guard.item()) for guard in batch.guards])
+    for (weight_dtype, weights), (grad_dtype, grads) in product(
+        _by_dtype(batch.weights), _by_dtype(batch.grads)
+    ):
+        rows = table[allowed & weights & grads]
+        if elements := int(rows[:, 0].sum()):
+            kernel = _adamw_kernel(weight_dtype, grad_dtype)
+            run_in_parts(partial(kernel, rows, rounded), elements, elements)
 
 
 @cache
@@ -116,11 +117,25 @@ def _squares_kernel(dtype: torch.dtype) -> Callable[..., None]:
     return kernel
 
 
-def sum_squares(tasks: Sequence[SquaresTask]) -> None:
-    tables: dict[torch.dtype, list[int]] = defaultdict(list)
-    for values, tile, out in tasks:
-        tables[values.dtype] += out.numel(), values.numel(), tile, values.data_ptr(), out.data_ptr()
-    for dtype, cells in tables.items():
-        table = np.array(cells, dtype=np.int64).reshape(-1, 5)
-        tiles, elements = table[:, :2].sum(axis=0).tolist()
-        run_in_parts(partial(_squares_kernel(dtype), table), tiles, elements)
+def sum_squares(batch: SquaresBatch) -> None:
+    table = _table(
+        map(Tensor.numel, batch.outs),
+        map(Tensor.numel, batch.values),
+        batch.tiles,
+        map(Tensor.data_ptr, batch.values),
+        map(Tensor.data_ptr, batch.outs),
+    )
+    for dtype, chosen in _by_dtype(batch.values):
+        rows = table[chosen]
+        tiles, elements = rows[:, :2].sum(axis=0).tolist()
+        run_in_parts(partial(_squares_kernel(dtype), rows), tiles, elements)
+
+
+def _table(*columns: Iterable[int]) -> Array:
+    return np.stack([np.fromiter(column, np.int64) for column in columns], axis=1)
+
+
+def _by_dtype(tensors: Sequence[Tensor]) -> list[tuple[torch.dtype, Array]]:
+    """Each type that occurs, with a mask of the tensors that have it."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    return [(dtype, np.array([each is dtype for each in dtypes])) for dtype in set(dtypes)]

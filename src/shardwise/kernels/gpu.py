@@ -4,14 +4,12 @@ Division and roots round to nearest and nothing is fused, so results equal the r
 converted with integer operations, which Triton's interpreter also gets right.
 """
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 
 from shardwise.kernels import master
-from shardwise.kernels.tasks import AdamWTask, SquaresTask
+from shardwise.kernels.arguments import AdamWBatch, SquaresBatch
 
 # Four elements a thread. With more, 16-bit and 32-bit values would meet through shared memory.
 BLOCK = 512
@@ -118,8 +116,10 @@ def squares_kernel(
     tl.store(out + index, tl.sum(sums))
 
 
-def adamw(tasks: Sequence[AdamWTask]) -> None:
-    for weight, extension, grad, exp_avg, exp_avg_sq, coefficients, guard in tasks:
+def adamw(batch: AdamWBatch) -> None:
+    for weight, extension, grad, exp_avg, exp_avg_sq, coefficients, guard in zip(
+        *batch, strict=True
+    ):
         if size := weight.numel():
             adamw_kernel[(triton.cdiv(size, BLOCK),)](
                 *(weight, extension, grad, exp_avg, exp_avg_sq, guard, size),
@@ -129,8 +129,8 @@ def adamw(tasks: Sequence[AdamWTask]) -> None:
             )
 
 
-def sum_squares(tasks: Sequence[SquaresTask]) -> None:
-    for values, tile, out in tasks:
+def sum_squares(batch: SquaresBatch) -> None:
+    for values, tile, out in zip(*batch, strict=True):
         if size := values.numel():
             squares_kernel[(out.numel(),)](values, out, size, tile, BLOCK=BLOCK, **LAUNCH_OPTIONS)
 
@@ -138,4 +138,4 @@ def sum_squares(tasks: Sequence[SquaresTask]) -> None:
 def try_launch(device: torch.device) -> None:
     """Raise if Triton cannot build and launch a kernel on this machine."""
     values = torch.ones(BLOCK, dtype=torch.float32, device=device)
-    sum_squares([SquaresTask(values, BLOCK, values.new_empty(1, dtype=torch.float64))])
+    sum_squares(SquaresBatch([values], [BLOCK], [values.new_empty(1, dtype=torch.float64)]))

@@ -1,6 +1,6 @@
 """AdamW (Loshchilov and Hutter, 2019: arXiv 1711.05101)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Unpack
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardwise import kernels
-from shardwise.kernels import AdamWCoefficients, AdamWTask
+from shardwise.kernels import AdamWBatch, AdamWCoefficients
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_number
-from shardwise.schedule.rule import Options, Rows, Rule
+from shardwise.schedule.rule import Chunk, Options, Rule
 
 
 class AdamWRule(Rule):
@@ -32,28 +32,23 @@ class AdamWRule(Rule):
         if options["weight_decay"] and not options.get("decoupled_weight_decay", True):
             raise ValueError("decoupled_weight_decay=False (Adam's L2 penalty) is not AdamW")
 
-    def apply(self, chunk: Sequence[Rows]) -> None:
-        tasks = []
-        known: dict[tuple[int, int], AdamWCoefficients] = {}
-        for rows in chunk:
-            update, state = rows.update, rows.state
-            key = id(update.options), update.step
-            if (coefficients := known.get(key)) is None:
-                coefficients = known[key] = AdamWCoefficients.at_step(
-                    update.step, grad_scale=update.grad_scale, **update.options
-                )
-            tasks.append(
-                AdamWTask(
-                    rows.weight,
-                    rows.extension,
-                    rows.grad,
-                    state["exp_avg"],
-                    state["exp_avg_sq"],
-                    coefficients,
-                    update.guard,
-                )
+    def apply(self, chunk: Chunk) -> None:
+        distinct = {id(update): update for update in chunk.updates}
+        coefficients = {
+            key: AdamWCoefficients.at_step(u.step, grad_scale=chunk.grad_scale, **u.options)
+            for key, u in distinct.items()
+        }
+        kernels.adamw(
+            AdamWBatch(
+                chunk.weights,
+                chunk.extensions,
+                chunk.grads,
+                chunk.state["exp_avg"],
+                chunk.state["exp_avg_sq"],
+                [coefficients[id(update)] for update in chunk.updates],
+                [update.guard for update in chunk.updates],
             )
-        kernels.adamw(tasks)
+        )
 
 
 class AdamW(Optimizer):

@@ -46,12 +46,15 @@ class Job:
         # Set before `issued`, unless the pipeline has failed.
         self.computed: Event | None = None
         self.stored: Event | None = None
+        self._holds_caller = False
 
     def hold_caller(self) -> None:
         """Whatever the caller does next sees the new weights."""
-        self.issued.wait()
-        if self.computed:
-            self.engine.hold_caller(self.computed)
+        if not self._holds_caller:
+            self.issued.wait()
+            if self.computed:
+                self.engine.hold_caller(self.computed)
+            self._holds_caller = True
 
     def wait_for_weights(self) -> None:
         self.issued.wait()

@@ -15,27 +15,30 @@ from torch import Tensor
 Options = Mapping[str, Any]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Update:
-    """What all the rows of one parameter have in common during one step."""
+    """What all the rows of a parameter have in common during a step. Parameters may share one."""
 
-    shape: torch.Size  # of the logical tensor
-    options: Options  # the group's hyperparameters; one object for the whole group
+    options: Options  # the group's hyperparameters
     step: int  # counted from 1, for this parameter
-    grad_scale: float = 1.0  # from clipping; gradients and sums have not been multiplied by it
     sums: Tensor | None = None  # what `measure` returned, summed over the logical tensor
     guard: Tensor | None = None  # one fp64 value; `apply` must write nothing unless it is finite
 
 
-@dataclass(slots=True)
-class Rows:
-    """Consecutive rows of one parameter, as contiguous matrices of one shape on one device."""
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Runs of whole rows, of one or more parameters, as parallel lists on one device.
 
-    weight: Tensor
-    extension: Tensor | None  # with `weight`, the fp32 master: see `kernels.master`
-    grad: Tensor
-    state: Mapping[str, Tensor]
-    update: Update
+    The tensors at one index are contiguous and have one shape: a matrix, or for a 1-D parameter a
+    vector.
+    """
+
+    weights: Sequence[Tensor]
+    extensions: Sequence[Tensor | None]  # with the weights, the fp32 masters: see `kernels.master`
+    grads: Sequence[Tensor]
+    state: Mapping[str, Sequence[Tensor]]
+    updates: Sequence[Update]
+    grad_scale: float  # from clipping; neither gradients nor sums have been multiplied by it
 
 
 class Rule(ABC):
@@ -53,5 +56,5 @@ class Rule(ABC):
         return None
 
     @abstractmethod
-    def apply(self, chunk: Sequence[Rows]) -> None:
+    def apply(self, chunk: Chunk) -> None:
         """Update weights and state in place. No row may depend on which others come with it."""

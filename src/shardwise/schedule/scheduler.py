@@ -16,10 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.kernels.threads import THREAD_PREFIX
 from shardwise.schedule import phases, slots
+from shardwise.schedule.batch import Batch
 from shardwise.schedule.binding import Binding, Groups
 from shardwise.schedule.gates import Gates
 from shardwise.schedule.intake import Intake, evict_intakes
-from shardwise.schedule.phases import Item
 from shardwise.schedule.pipeline import Job
 from shardwise.schedule.rule import Options, Rule, Update
 from shardwise.schedule.settings import Settings
@@ -29,7 +29,7 @@ from shardwise.schedule.slots import Slot
 # As in `torch.nn.utils.clip_grad_norm_`.
 _CLIP_EPS = 1e-6
 # How many chunks of gradients may wait on the device to be offloaded before backward pauses.
-_OFFLOAD_BACKLOG = 4
+_BACKLOG = 4
 
 
 class Scheduler:
@@ -60,7 +60,7 @@ class Scheduler:
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
         self._offloading: deque[Job] = deque()
-        self._started: dict[Slot, Update] = {}  # by backward, since the last step
+        self._started: dict[Slot, Tensor] = {}  # by backward since the last step, with guards
         self._started_options: list[Options] = []
 
         weakref.finalize(self, _shut_down, self._binding, self._sharing, self._hooks, os.getpid())
@@ -103,34 +103,36 @@ class Scheduler:
         options = self._read_options()
         changed = self._describe_change(options)
         self._sharing.wait()
-        items = self._collect(self._started_options or options)
+        batch = self._collect(self._started_options or options)
         if (
             only_if_nonzero
             and not self._started
-            and phases.measure(self.rule, items, norm=True, guards=False) == 0
+            and phases.measure(self.rule, batch, norm=True, guards=False) == 0
         ):
             self.drop_offloaded_gradients()
             return
 
+        updated, trouble = batch.slots, None
         if self.settings.overlap == "backward":
             with self._updating():
-                self._start_guarded(items)
-                updated, skipped = self._settle_guarded()
-            trouble = f"the gradient of {_list_names(skipped)} is not finite, so it was not updated"
+                self._start_guarded(batch)
+                updated, trouble = self._settle_guarded()
+        elif (grad_scale := self._measure(batch)) is None:
+            updated, trouble = (
+                [],
+                f"the gradient norm is {self.grad_norm}, so this step was skipped",
+            )
         else:
-            finite = self._measure(items)
-            updated, skipped = ([i.slot for i in items], []) if finite else ([], [items[0].slot])
-            trouble = f"the gradient norm is {self.grad_norm}, so this step was skipped"
             with self._updating():
-                phases.apply(self.rule, items if finite else ())
+                phases.apply(self.rule, batch, grad_scale)
         with self._updating():
             for slot in updated:
                 slot.step += 1
             self._sharing.start(updated)
-            self._release_gradients(items)
+            self._release_gradients(batch)
         self._wait_unless_gated()
 
-        if skipped:
+        if trouble:
             warnings.warn(trouble, RuntimeWarning, stacklevel=4)
         if changed:
             raise RuntimeError(
@@ -206,96 +208,95 @@ class Scheduler:
                     return f"param_groups[{index}][{name!r}]"
         return None
 
-    def _collect(self, options: Sequence[Options]) -> list[Item]:
+    def _collect(self, options: Sequence[Options]) -> Batch:
         """The gradients that backward left in `.grad` or on the host. Bad ones change nothing."""
-        items, by_id = [], self.slots
+        batch, by_id = Batch(), self.slots
         for group, group_options in zip(self._groups(), options, strict=False):
+            update = Update(group_options, 1)
             for param in group["params"]:
                 slot, grad = by_id.get(id(param)), param.grad
                 if slot and (grad is not None or slot.has_grad_sum):
-                    items.append(self._item(slot, grad, group_options))
+                    if update.step != slot.step + 1:
+                        update = Update(group_options, slot.step + 1)
+                    batch.add(slot, None if grad is None else self._accept(slot, grad), update)
         if self.settings.offload_grads:
-            moved = self._offload(items)
-            for item in items:
-                item.slot.param.grad = None
-            return moved
-        return items
+            self._offload(batch)
+        return batch
 
-    def _item(self, slot: Slot, grad: Tensor | None, options: Options) -> Item:
+    def _accept(self, slot: Slot, grad: Tensor) -> Tensor:
         if slot in self._started:
             raise RuntimeError(
                 f"{slot.name} got a second gradient after overlap='backward' had updated it; run "
                 "every micro-batch but the last under `with optimizer.accumulate():`, and use "
                 "use_reentrant=False for activation checkpointing"
             )
-        local = None if grad is None else slot.local_gradient(grad)
-        return Item(slot, local, Update(slot.layout.shape, options, slot.step + 1))
+        return slot.local_gradient(grad)
 
     def _take(self, offered: Sequence[tuple[Slot, Tensor]]) -> bool:
         updates_now = self.settings.overlap == "backward" and not self.accumulating
         with self._lock, torch.no_grad():
             self._sharing.wait()
             self._failure.check()
-            for slot, _ in offered:
+            if updates_now and not self._started_options:
+                self._started_options = self._read_options()
+            batch = Batch()
+            for slot, grad in offered:
                 # FSDP2 may move its shards during the first forward, just after they were bound.
                 if not slot.follow_parameter():
                     raise RuntimeError(f"{slot.name} was converted between forward and backward")
-            if updates_now and not self._started_options:
-                self._started_options = self._read_options()
-            items = [
-                self._item(slot, grad, self._started_options[slot.group] if updates_now else {})
-                for slot, grad in offered
-            ]
+                options = self._started_options[slot.group] if updates_now else {}
+                batch.add(slot, self._accept(slot, grad), Update(options, slot.step + 1))
             if self.settings.offload_grads:
-                items = self._offload(items)
+                self._offload(batch)
             if updates_now:
                 with self._updating():
-                    self._start_guarded(items)
+                    self._start_guarded(batch)
         return updates_now or self.settings.offload_grads
 
-    def _offload(self, items: Sequence[Item]) -> list[Item]:
+    def _offload(self, batch: Batch) -> None:
         with self._updating():
-            self._offloading += phases.offload([item for item in items if item.grad is not None])
-        while sum(job.staging.nbytes for job in self._offloading) > (
-            _OFFLOAD_BACKLOG * slots.CHUNK_BYTES
-        ) or (self._offloading and not self._offloading[0].staging.nbytes):
+            self._offloading += phases.offload(batch)
+        # A job that moves nothing is on the CPU, where backward gains nothing by running ahead.
+        while self._offloading and not (
+            0 < sum(job.staging.nbytes for job in self._offloading) <= _BACKLOG * slots.CHUNK_BYTES
+        ):
             self._offloading.popleft().wait_for_state()
-        return [item._replace(grad=None) for item in items]
 
-    def _measure(self, items: Sequence[Item]) -> bool:
-        """Measure and reduce, and work out the clipping. False if the step must be skipped."""
+    def _measure(self, batch: Batch) -> float | None:
+        """Measure and reduce. Returns the clipping factor, or None to skip the step."""
         limit = self.settings.max_grad_norm
-        squares = phases.measure(self.rule, items, norm=limit is not None, guards=False)
+        squares = phases.measure(self.rule, batch, norm=limit is not None, guards=False)
         self._failure.check()
         if limit is None or squares is None:
-            return True
+            return 1.0
         self.grad_norm = squares.sqrt().float()
         norm = self.grad_norm.item()
-        if norm + _CLIP_EPS > limit:
-            for item in items:
-                item.update.grad_scale = limit / (norm + _CLIP_EPS)
-        return math.isfinite(norm)
+        return min(1.0, limit / (norm + _CLIP_EPS)) if math.isfinite(norm) else None
 
-    def _start_guarded(self, items: Sequence[Item]) -> None:
-        phases.measure(self.rule, items, norm=False, guards=True)
-        phases.apply(self.rule, items)
-        for slot, _, update in items:
+    def _start_guarded(self, batch: Batch) -> None:
+        phases.measure(self.rule, batch, norm=False, guards=True)
+        phases.apply(self.rule, batch)
+        for slot, _, update in batch:
+            assert update.guard is not None
             slot.has_grad_sum = False
-            self._started[slot] = update
+            self._started[slot] = update.guard
 
-    def _settle_guarded(self) -> tuple[list[Slot], list[Slot]]:
-        """The slots that were updated, and those that their guards left alone."""
+    def _settle_guarded(self) -> tuple[list[Slot], str | None]:
+        """The slots that were updated, and a warning if their guards left any others alone."""
         started, self._started, self._started_options = self._started, {}, []
-        squares = phases.to_host([u.guard for u in started.values() if u.guard is not None])
+        squares = phases.to_host(list(started.values()))
         self.grad_norm = squares.sum().sqrt().float()
         finite = dict(zip(started, squares.isfinite().tolist(), strict=True))
-        return [s for s in started if finite[s]], [s for s in started if not finite[s]]
+        skipped = [slot.name for slot in started if not finite[slot]]
+        names = ", ".join(skipped[:3]) + (f" and {len(skipped) - 3} more" if skipped[3:] else "")
+        trouble = f"the gradient of {names} is not finite, so it was not updated"
+        return [slot for slot in started if finite[slot]], trouble if skipped else None
 
-    def _release_gradients(self, items: Sequence[Item]) -> None:
+    def _release_gradients(self, batch: Batch) -> None:
         self.drop_offloaded_gradients()
-        if self.settings.overlap is not None:
-            for item in items:
-                item.slot.param.grad = None
+        if self.settings.overlap or self.settings.offload_grads:
+            for slot in batch.slots:
+                slot.param.grad = None
 
     def _wait_unless_gated(self) -> None:
         if self.settings.overlap is not None and self._gates:
@@ -320,11 +321,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
     return value.item() if hasattr(value, "item") else value
-
-
-def _list_names(slots: Sequence[Slot]) -> str:
-    more = f" and {len(slots) - 3} more" if len(slots) > 3 else ""
-    return ", ".join(slot.name for slot in slots[:3]) + more
 
 
 def _shut_down(binding: Binding, sharing: Sharing, hooks: list[RemovableHandle], pid: int) -> None:

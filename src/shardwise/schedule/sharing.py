@@ -6,26 +6,16 @@ weights, to evaluate or save them, without any other rank having to call anythin
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from shardwise.parallel.collectives import share_rows
 from shardwise.schedule import slots
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.lanes import Event, Lane, ThreadLane
-from shardwise.schedule.slots import Pending, Slot
+from shardwise.schedule.pipeline import Job
+from shardwise.schedule.slots import Slot
 
 # At exit, the other ranks may never come.
 _CLOSE_SECONDS = 10.0
-
-
-class _Exchange(NamedTuple):
-    done: Event
-
-    def hold_caller(self) -> None:
-        self.done.synchronize()
-
-    def wait_for_weights(self) -> None:
-        self.done.synchronize()
 
 
 class Sharing:
@@ -41,11 +31,11 @@ class Sharing:
             engine = batch[0].pipeline.engine
             if self._thread is None:
                 self._thread, self._lane = ThreadLane("share"), engine.open_lane("gather")
-            updates = [work for slot in batch for work in slot.pending]
+            updates = [job for slot in batch for job in slot.jobs()]
             exchange = partial(self._failure.attempt, self._exchange, batch, updates, engine.now())
             self._last = self._thread.run(exchange)
             for slot in batch:
-                slot.expect([_Exchange(self._last)])
+                slot.exchange, slot.caller_must_wait = self._last, True
 
     def wait(self) -> None:
         if self._last:
@@ -57,7 +47,7 @@ class Sharing:
             if self._last and self._last.query():
                 self._lane.close()
 
-    def _exchange(self, batch: Sequence[Slot], updates: Sequence[Pending], ready: Event) -> None:
+    def _exchange(self, batch: Sequence[Slot], updates: Sequence[Job], ready: Event) -> None:
         sharding = batch[0].layout.sharding
         assert self._lane
         assert sharding

@@ -1,14 +1,15 @@
 """A parameter with its state, cut into pieces of whole rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.parallel.layout import Layout
+from shardwise.schedule.lanes import Event
 from shardwise.schedule.pipeline import Job, Pipeline
 from shardwise.storage.arena import Extent, aligned
 from shardwise.storage.policy import Tier
@@ -39,19 +40,12 @@ def _tile_elements(width: int) -> int:
     return -(-_TILE_ELEMENTS // unit) * unit
 
 
-class Pending(Protocol):
-    """Work that writes a slot's weights."""
-
-    def hold_caller(self) -> None: ...
-
-    def wait_for_weights(self) -> None: ...
-
-
 @dataclass(eq=False, slots=True)
 class Piece:
     start: int  # in elements of the local tensor
     stop: int
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
+    is_whole: bool  # the local tensor, in its own shape
     weight: Tensor  # of that shape, or the whole local tensor if that is not contiguous
     extents: dict[str, Extent]
     state: dict[str, Tensor] | None  # None if it must be streamed
@@ -83,16 +77,19 @@ class Slot:
         self.grad_sum = grad_sum  # where offloaded gradients add up
         self.has_grad_sum = False
         self.streamed = tier != "device" and pipeline.engine.is_accelerator
+        self.kind = (pipeline, self.streamed, priority)  # slots of one kind may share a job
         self.extension = EXTENSIONS[param.dtype][0] if param.dtype in EXTENSIONS else None
         self.group = 0  # its index among the optimizer's groups
         self.step = 0
-        self.pending: Sequence[Pending] = ()
+        self.exchange: Event | None = None  # that brings the other ranks' rows, at ZeRO stage 1
         self.caller_must_wait = False
         self.width = row_width(layout.shape)
         self.tile = _tile_elements(self.width)
         self.param = param
         self.weight = layout.local(param).data
         self.is_contiguous = self.weight.is_contiguous()
+        self.shape, self.dtype, self.device = self.weight.shape, param.dtype, self.weight.device
+        self._address = self.weight.data_ptr()
         tiles = -(-self.weight.numel() // self.tile)
         self.squares = self.weight.new_zeros(tiles, dtype=torch.float64)  # of the last gradient
         self.pieces = self._cut_all()
@@ -100,17 +97,19 @@ class Slot:
     def follow_parameter(self) -> bool:
         """Keep up with a parameter that has new memory. False if it needs a new slot."""
         local = self.layout.local(self.param) if self.layout.sharding else self.param
-        weight = self.weight
-        if local.dtype is not weight.dtype or local.device != weight.device:
+        if local.is_contiguous() != self.is_contiguous:
             return False
-        if not local.is_set_to(weight):
-            if (local.shape, local.is_contiguous()) != (weight.shape, self.is_contiguous):
+        if local.data_ptr() != self._address or not self._address:
+            if (local.shape, local.dtype, local.device) != (self.shape, self.dtype, self.device):
                 return False
             self.wait_for_state()
             with torch.inference_mode(False):
-                self.weight = local.data
+                self.weight, self._address = local.data, local.data_ptr()
                 self.pieces = self._cut_all()
         return True
+
+    def rows_shape(self, numel: int) -> tuple[int, ...]:
+        return (numel,) if len(self.shape) == 1 else (numel // self.width, self.width)
 
     def _cut_all(self) -> list[Piece]:
         size = self.weight.numel()
@@ -120,7 +119,7 @@ class Slot:
         return [self._cut(at, min(at + length, size)) for at in range(0, size, length or 1)]
 
     def _cut(self, start: int, stop: int) -> Piece:
-        shape = ((stop - start) // self.width, self.width)
+        shape = self.rows_shape(stop - start)
         extents = {name: extent.part(start, stop) for name, extent in self.extents.items()}
         grad_sum = self.grad_sum.part(start, stop) if self.grad_sum else None
         held = [*extents.values(), *([grad_sum] if grad_sum else [])]
@@ -128,6 +127,7 @@ class Slot:
             start,
             stop,
             shape,
+            shape == self.shape,
             self.weight.view(-1)[start:stop].view(shape) if self.is_contiguous else self.weight,
             extents,
             None if self.streamed else {n: e.tensor().view(shape) for n, e in extents.items()},
@@ -150,38 +150,39 @@ class Slot:
             )
         if self.layout.sharding:
             grad = self.layout.local(grad)
-        weight = self.weight
         if (
-            grad.shape != weight.shape
-            or grad.device != weight.device
-            or (grad.dtype is not torch.float32 and grad.dtype not in EXTENSIONS)
+            grad.shape != self.shape
+            or grad.device != self.device
+            or grad.dtype not in WEIGHT_DTYPES
         ):
             raise RuntimeError(
-                f"{self.name} is {tuple(weight.shape)} on {weight.device}, and cannot take a "
+                f"{self.name} is {tuple(self.shape)} on {self.device}, and cannot take a "
                 f"{grad.dtype} gradient that is {tuple(grad.shape)} on {grad.device}"
             )
-        return (grad.detach() if grad.requires_grad else grad).contiguous()
+        return grad.contiguous()
 
-    def expect(self, pending: Sequence[Pending]) -> None:
-        """Note new work, which itself comes after whatever was pending."""
-        self.pending, self.caller_must_wait = pending, True
+    def jobs(self) -> list[Job]:
+        """The latest job of each piece, which itself comes after the earlier ones."""
+        return [piece.last_job for piece in self.pieces if piece.last_job]
 
     def hold_caller(self) -> None:
         """Whatever the caller does next sees the current weights."""
         if self.caller_must_wait:
-            for work in self.pending:
-                work.hold_caller()
+            for piece in self.pieces:
+                if piece.last_job:
+                    piece.last_job.hold_caller()
+            if self.exchange:
+                self.exchange.synchronize()
             self.caller_must_wait = False
 
     def wait_for_weights(self) -> None:
         """The same for every stream and thread, at the cost of blocking this one."""
-        for work in self.pending:
-            work.wait_for_weights()
+        for job in self.jobs():
+            job.wait_for_weights()
+        if self.exchange:
+            self.exchange.synchronize()
 
     def wait_for_state(self) -> None:
         self.wait_for_weights()
-        for piece in self.pieces:
-            if piece.last_job:
-                piece.last_job.wait_for_state()
-                piece.last_job = None
-        self.pending, self.caller_must_wait = (), False
+        for job in self.jobs():
+            job.wait_for_state()

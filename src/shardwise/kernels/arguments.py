@@ -1,9 +1,11 @@
 """The arguments that every backend of a kernel takes.
 
-The tensors of one task are contiguous, equally long and on one device; their shapes are ignored.
+A batch is parallel lists, all on one device. The tensors at one index are contiguous and equally
+long; their shapes are ignored.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,24 +47,24 @@ class AdamWCoefficients(NamedTuple):
         )
 
 
-class AdamWTask(NamedTuple):
-    """Update `weight`, `extension` (see `master`) and both moments in place.
+class AdamWBatch(NamedTuple):
+    """Update each weight, its extension (see `master`) and both its moments in place.
 
-    Nothing is written if `guard`, one fp64 value, is not finite.
+    Nothing is written at an index whose guard, one fp64 value, is not finite.
     """
 
-    weight: Tensor
-    extension: Tensor | None
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    coefficients: AdamWCoefficients
-    guard: Tensor | None = None
+    weights: Sequence[Tensor]
+    extensions: Sequence[Tensor | None]
+    grads: Sequence[Tensor]
+    exp_avgs: Sequence[Tensor]
+    exp_avg_sqs: Sequence[Tensor]
+    coefficients: Sequence[AdamWCoefficients]
+    guards: Sequence[Tensor | None]
 
 
-class SquaresTask(NamedTuple):
-    """Write to `out[i]` the fp64 sum of squares of the i-th run of `tile` values."""
+class SquaresBatch(NamedTuple):
+    """Write to `out[i]` the fp64 sum of the squares of the i-th run of `tile` values."""
 
-    values: Tensor
-    tile: int
-    out: Tensor
+    values: list[Tensor]
+    tiles: list[int]
+    outs: list[Tensor]

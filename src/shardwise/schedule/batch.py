@@ -1,0 +1,87 @@
+"""The parameters that take part in a step, and how they are packed into jobs.
+
+These are parallel lists and not lists of records: with thousands of small tensors, making and
+collecting an object for each would cost more than updating it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from shardwise.schedule import slots
+from shardwise.schedule.pipeline import Job
+from shardwise.schedule.rule import Update
+from shardwise.schedule.slots import Piece, Slot
+from shardwise.schedule.staging import Staging, Transfer
+from shardwise.storage.arena import Extent
+
+Staged = Mapping[Extent, Tensor]
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.grads: list[Tensor | None] = []  # None for one that is in its slot's offloaded sum
+        self.updates: list[Update] = []
+
+    def add(self, slot: Slot, grad: Tensor | None, update: Update) -> None:
+        self.slots.append(slot)
+        self.grads.append(grad)
+        self.updates.append(update)
+
+    def __iter__(self) -> Iterator[tuple[Slot, Tensor | None, Update]]:
+        return zip(self.slots, self.grads, self.updates, strict=True)
+
+
+class Run(Batch):
+    """The pieces of one job, each with its slot, and that slot's whole gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: list[Piece] = []
+        self.room = slots.CHUNK_BYTES
+
+
+def _pack(batch: Batch) -> list[Run]:
+    """Runs that fit a chunk, and share a device, a tier and a block."""
+    runs = []
+    filling: dict[object, Run] = {}
+    for slot, grad, update in batch:
+        run = filling.get(slot.kind)
+        for piece in slot.pieces:
+            if run is None or piece.nbytes > run.room:
+                run = filling[slot.kind] = Run()
+                runs.append(run)
+            run.add(slot, grad, update)
+            run.pieces.append(piece)
+            run.room -= piece.nbytes
+    # Streamed runs first, so that the link is busy while the others are computed.
+    return sorted(runs, key=lambda run: (not run.slots[0].streamed, run.slots[0].priority))
+
+
+def submit(
+    batch: Batch,
+    work: Callable[[Run, Staged], None],
+    transfers: Callable[[Slot, Piece, Tensor | None], Iterable[Transfer]],
+    priority: int | None = None,
+) -> list[Job]:
+    """Start `work` on every piece. Where host memory is apart, `transfers` says what to move."""
+    jobs = []
+    for run in _pack(batch):
+        first = run.slots[0]
+        engine = first.pipeline.engine
+        moved = map(transfers, run.slots, run.pieces, run.grads) if engine.is_accelerator else ()
+        job = Job(
+            engine,
+            partial(work, run),
+            Staging(transfer for some in moved for transfer in some),
+            first.priority if priority is None else priority,
+            {piece.last_job for piece in run.pieces if piece.last_job},
+        )
+        first.pipeline.submit(job)
+        jobs.append(job)
+        for slot, piece in zip(run.slots, run.pieces, strict=True):
+            piece.last_job = job
+            slot.caller_must_wait = True
+    return jobs
