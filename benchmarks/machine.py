@@ -1,5 +1,6 @@
 """The hardware, the installed versions, and this process's memory."""
 
+import ctypes
 import platform
 import resource
 from importlib import metadata
@@ -33,6 +34,13 @@ def peak_host_bytes() -> int:
     if peak := proc_field("/proc/self/status", "VmHWM"):
         return int(peak.removesuffix("kB")) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def restart_host_peak() -> int:
+    """Forget the peak so far, and return the memory in use now."""
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed could be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_host_bytes()
 
 
 def proc_field(path: str, key: str) -> str | None:

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from shardwise.schedule import lanes, slots
-from support.engines import SMALL_CHUNK_BYTES, DelayedAccelerator
+from shardwise.schedule import slots
+from support import engines
+from support.ranks import Launcher
 
 # The tensors are tiny, and idle OpenMP threads spin on the cores that lanes and ranks need.
 torch.set_num_threads(1)
@@ -15,15 +16,23 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n, function, ...)` calls a test module's function on n real gloo ranks."""
+    launcher = Launcher()
+    yield launcher
+    launcher.close()
+
+
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(slots, "CHUNK_BYTES", SMALL_CHUNK_BYTES)
+    monkeypatch.setattr(slots, "CHUNK_BYTES", engines.SMALL_CHUNK_BYTES)
 
 
 @pytest.fixture
-def slow_lanes(monkeypatch, small_chunks):
-    """The CPU stands in for a GPU: host state is streamed, on threads that dawdle."""
-    monkeypatch.setattr(lanes, "engine_for", DelayedAccelerator)
+def slow_lanes():
+    with engines.slow_lanes():
+        yield
 
 
 @pytest.fixture(params=["cpu", "slow_lanes", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,17 +4,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardwise.checkpoint.errors import CheckpointError
+    from shardwise.checkpoint.exporting import export
     from shardwise.checkpoint.gather import full_state_dict
+    from shardwise.checkpoint.loading import load
+    from shardwise.checkpoint.saving import save
     from shardwise.optim.adamw import AdamW
+    from shardwise.parallel.engines import shard
     from shardwise.storage.policy import Storage
 
-__all__ = ["AdamW", "Storage", "full_state_dict"]
+__all__ = [
+    "AdamW",
+    "CheckpointError",
+    "Storage",
+    "export",
+    "full_state_dict",
+    "load",
+    "save",
+    "shard",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "AdamW": "optim.adamw",
+    "CheckpointError": "checkpoint.errors",
     "Storage": "storage.policy",
+    "export": "checkpoint.exporting",
     "full_state_dict": "checkpoint.gather",
+    "load": "checkpoint.loading",
+    "save": "checkpoint.saving",
+    "shard": "parallel.engines",
 }
 
 

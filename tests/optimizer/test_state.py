@@ -95,7 +95,7 @@ SPOILERS = {
     r"has \['exp_avg_sq', 'step'\]": lambda saved: saved["state"][4].pop("exp_avg"),
     "is not a count": lambda saved: saved["state"][4].update(step=torch.tensor(float("nan"))),
     "not a dense tensor": lambda saved: saved["state"][4].update(exp_avg=None),
-    "not torch.int16": lambda s: s["state"][4].update(remainder=s["state"][4]["exp_avg"]),
+    "not torch.uint8": lambda s: s["state"][4].update(remainder=s["state"][4]["exp_avg"]),
     "in no group": lambda saved: saved["state"].update({99: {}}),
     "no optimizer state dict": lambda saved: saved.pop("state"),
 }

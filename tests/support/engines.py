@@ -1,6 +1,9 @@
 import random
 import time
+from contextlib import contextmanager
+from unittest.mock import patch
 
+from shardwise.schedule import lanes, slots
 from shardwise.schedule.lanes import Engine, ThreadLane
 
 # Cuts the awkward model's larger weights into several pieces, and makes the ring wrap.
@@ -31,3 +34,13 @@ class DelayedAccelerator(Engine):
 
     def open_lane(self, name):
         return DelayedLane(name, self.longest_delay)
+
+
+@contextmanager
+def slow_lanes():
+    """The CPU stands in for a GPU: host state is streamed, on threads that dawdle."""
+    with (
+        patch.object(lanes, "engine_for", DelayedAccelerator),
+        patch.object(slots, "CHUNK_BYTES", SMALL_CHUNK_BYTES),
+    ):
+        yield

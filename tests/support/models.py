@@ -25,7 +25,7 @@ class Block(nn.Module):
 class Awkward(nn.Module):
     """Tall, wide, 3-D and one-row weights; tied, frozen and unused ones; a buffer."""
 
-    def __init__(self, exotic):
+    def __init__(self, exotic=True):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
@@ -36,7 +36,7 @@ class Awkward(nn.Module):
         nn.init.normal_(self.embed.weight, std=0.2)
         self.register_buffer("calls", torch.tensor(2**24 + 1))
         self.exotic = exotic
-        if exotic:  # FSDP2 takes neither of these
+        if exotic:  # fully_shard alone takes neither of these
             self.temperature = nn.Parameter(torch.tensor(1.5))
             self.transposed = nn.Parameter((torch.randn(WIDTH, WIDTH) * 0.1).t())
 
@@ -65,6 +65,6 @@ def two_groups(model):
 
 
 def tokens(step, micro_batch=0, device="cpu"):
-    """Twelve sequences, which one, two, three or four ranks can share evenly."""
+    """24 sequences, which 1, 2, 3, 4 or 8 ranks can share evenly."""
     generator = torch.Generator().manual_seed(1000 * step + micro_batch)
-    return torch.randint(VOCABULARY, (12, 4), generator=generator).to(device)
+    return torch.randint(VOCABULARY, (24, 2), generator=generator).to(device)

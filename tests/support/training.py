@@ -1,29 +1,38 @@
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import torch
+import torch.distributed as dist
 
 import shardwise as sw
 from support.models import awkward, tokens, two_groups
 
 
-def build(dtype=torch.float32, device="cpu", *, optimizer_class=sw.AdamW, seed=0, **keywords):
+def build(
+    dtype=torch.float32, device="cpu", *, optimizer_class=sw.AdamW, seed=0, stage=None, **keywords
+):
     model = awkward(dtype, device, seed=seed)
+    if stage is not None:
+        model = sw.shard(model, stage)
     optimizer = optimizer_class(two_groups(model), lr=1e-3, model=model, **keywords)
     return model, optimizer
 
 
-def train(model, optimizer, steps, *, micro_batches=1, rank=0, ranks=1):
+def train(model, optimizer, steps, *, micro_batches=1, no_sync=nullcontext):
     """`steps` is a range. The learning rate decays at each, as under a scheduler."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     device = next(model.parameters()).device
     losses = []
     for step in steps:
         for index in range(micro_batches):
-            with optimizer.accumulate() if index < micro_batches - 1 else nullcontext():
+            with ExitStack() as stack:
+                if index < micro_batches - 1:
+                    stack.enter_context(optimizer.accumulate())
+                    stack.enter_context(no_sync())
                 loss = model(tokens(step, index, device).chunk(ranks)[rank])
                 (loss / micro_batches).backward()
             losses.append(loss.detach())
         optimizer.step()
-        optimizer.zero_grad(set_to_none=step % 2 == 0 or ranks > 1)
+        optimizer.zero_grad(set_to_none=step % 2 == 0)
         for group in optimizer.param_groups:
             group["lr"] *= 0.9
     return torch.stack(losses).tolist()
@@ -31,7 +40,8 @@ def train(model, optimizer, steps, *, micro_batches=1, rank=0, ranks=1):
 
 def run(dtype=torch.float32, device="cpu", *, steps=4, micro_batches=1, **keywords):
     model, optimizer = build(dtype, device, **keywords)
-    losses = train(model, optimizer, range(steps), micro_batches=micro_batches)
+    no_sync = getattr(model, "no_sync", nullcontext)
+    losses = train(model, optimizer, range(steps), micro_batches=micro_batches, no_sync=no_sync)
     return {"losses": losses, **sw.full_state_dict(model, optimizer)}
 
 

@@ -1,5 +1,6 @@
-"""The whole of a model and its optimizer, on one rank."""
+"""Bringing every part of a model and its optimizer to one rank."""
 
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.checkpoint.boxes import Box
-from shardwise.checkpoint.live import Path, Picture, take_picture
+from shardwise.checkpoint.live import Address, Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
@@ -21,45 +22,70 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
     {name: {...}}, "param_groups": [...]}}`. Every tensor is on the CPU, and trained weights are
     their fp32 masters.
     """
-    picture = together(lambda: take_picture(model, optimizer))
-    whole: dict[Path, Tensor] = {}
-    for assignment in assign(on_every_rank(lambda: holdings(picture))):
-        if (part := bring_to_first_rank(picture, assignment)) is not None:
-            path, shape, dtype, box, _ = assignment
-            if path not in whole:
-                whole[path] = torch.empty(shape, dtype=dtype, device="cpu")
-            whole[path][box.index_in(Box.whole(shape))] = part
+    picture = together(lambda: picture_to_save(model, optimizer))
+    whole: dict[Address, Tensor] = {}
+
+    def keep(assignment: Assignment, part: Tensor) -> None:
+        address, shape, dtype, box, _ = assignment
+        if address not in whole:
+            whole[address] = torch.empty(shape, dtype=dtype, device="cpu")
+        whole[address][box.index_in(Box.whole(shape))] = part
+
+    assignments = assign(on_every_rank(lambda: holdings(picture)))
+    together(lambda: stream_to_first_rank(picture, assignments, keep))
     if rank() != 0:
         return {}
 
     result: dict[str, Any] = {"model": {}}
     if optimizer is not None:
-        groups = [{k: _host_copy(v) for k, v in group.items()} for group in picture.groups]
-        result["optimizer"] = {"state": {}, "param_groups": groups}
-    for path, value in (whole | deepcopy(picture.values)).items():
+        result["optimizer"] = {"state": {}, "param_groups": _host_copy(picture.groups)}
+    for address, value in (whole | _host_copy(picture.values)).items():
         level = result
-        for key in path[:-1]:
+        for key in address[:-1]:
             level = level.setdefault(str(key), {})
-        level[str(path[-1])] = value
+        level[str(address[-1])] = value
     for alias, name in picture.ties.items():
         result["model"][alias] = result["model"][name]
     return result
 
 
-def bring_to_first_rank(picture: Picture, assignment: Assignment) -> Tensor | None:
-    """One part, on rank 0. Every rank must go through the same assignments in the same order."""
-    path, _, dtype, box, owner = assignment
-    if rank() == 0 and owner == 0:
-        return picture.tensors[path].read(box)
-    if rank() == 0:
-        part = torch.empty(box.sizes, dtype=dtype, device="cpu")
-        dist.recv(part.view(-1).view(torch.uint8), owner, group=host_group())
-        return part
-    if rank() == owner:
-        part = picture.tensors[path].read(box)
-        dist.send(part.view(-1).view(torch.uint8), 0, group=host_group())
-    return None
+def stream_to_first_rank(
+    picture: Picture,
+    assignments: Sequence[Assignment],
+    consume: Callable[[Assignment, Tensor], None],
+) -> None:
+    """Rank 0 consumes each part in turn. Every rank must call this, with the same assignments.
+
+    A rank that fails goes on sending or receiving, so that none hangs, and raises at the end.
+    """
+    failure: Exception | None = None
+    for assignment in assignments:
+        address, _, dtype, box, owner = assignment
+        if rank() not in (0, owner):
+            continue
+        part = None
+        if rank() == owner and failure is None:
+            try:
+                part = picture.tensors[address].read(box)
+            except Exception as error:
+                failure = error
+        if part is None:
+            part = torch.empty(box.sizes, dtype=dtype, device="cpu")
+        if owner != 0:
+            transfer, peer = (dist.recv, owner) if rank() == 0 else (dist.send, 0)
+            transfer(part.view(-1).view(torch.uint8), peer, group=host_group())
+        if rank() == 0 and failure is None:
+            try:
+                consume(assignment, part)
+            except Exception as error:
+                failure = error
+    if failure is not None:
+        raise failure
 
 
 def _host_copy(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _host_copy(item) for key, item in value.items()}
+    return type(value)(map(_host_copy, value)) if type(value) in (list, tuple) else deepcopy(value)

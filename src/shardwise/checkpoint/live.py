@@ -16,7 +16,11 @@ from shardwise.parallel.structure import parameter_names, plain_name
 from shardwise.schedule.slots import Slot
 
 #: Where something is in the nested dictionary of a checkpoint.
-Path = tuple[str | int, ...]
+Address = tuple[str | int, ...]
+
+
+def dotted(address: Address) -> str:
+    return ".".join(map(str, address))
 
 
 @dataclass
@@ -29,10 +33,10 @@ class LiveTensor:
 
     @classmethod
     def of(cls, layout: Layout, local: Tensor, extension: Tensor | None = None) -> "LiveTensor":
-        box = Box.whole(layout.local_shape)
+        box = Box.whole(local.shape)
         if layout.shape:
             box = box._replace(offsets=(layout.rows.start, *box.offsets[1:]))
-        return cls(layout.shape, box, local.data, extension)
+        return cls(layout.logical_shape(local), box, local.data, extension)
 
     @classmethod
     def whole(cls, tensor: Tensor, *, may_differ: bool = False) -> "LiveTensor":
@@ -50,63 +54,98 @@ class LiveTensor:
             values = join_master(values, self.extension[index].cpu())
         return values.contiguous()
 
+    def place_for(self, box: Box, dtype: torch.dtype) -> Tensor | None:
+        """The memory to copy values of `dtype` to, or None if they must go through `write`."""
+        is_plain = self.extension is None and dtype == self.values.dtype
+        return self.values[box.index_in(self.box)] if is_plain else None
+
     def write(self, box: Box, values: Tensor) -> None:
         index = box.index_in(self.box)
-        dtype = self.values.dtype
-        if self.extension is not None or (values.dtype, dtype) == (torch.float32, torch.bfloat16):
+        if self.extension is not None or self.values.dtype == torch.bfloat16:
             # With or without a place for the remainder, a master rounds to the same weight.
-            values, extension = split_master(values.float(), dtype)
+            values, extension = split_master(values.float(), self.values.dtype)
             if self.extension is not None and extension is not None:
-                self.extension[index] = extension
+                self.extension[index].copy_(extension)
         self.values[index].copy_(values)
 
 
 @dataclass
 class Picture:
-    tensors: dict[Path, LiveTensor] = field(default_factory=dict)
-    values: dict[Path, Any] = field(default_factory=dict)
+    tensors: dict[Address, LiveTensor] = field(default_factory=dict)
+    values: dict[Address, Any] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)  # from an alias to the first name
     slots: dict[str, Slot] = field(default_factory=dict)
+    # At ZeRO stage 1, the whole weights, of which `tensors` has only this rank's rows.
+    replicas: dict[Address, LiveTensor] = field(default_factory=dict)
+    # By name, the keys of entries that `state_dict()` makes up, which cannot be loaded in place.
+    computed: dict[str, str] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)  # with names for parameters
 
-
-def model_entries(model: nn.Module) -> dict[str, tuple[str, Any]]:
-    """By plain name, the key and the value of each entry of the model's state dict."""
-    reshard(model)
-    entries = model.state_dict(keep_vars=True)
-    return {plain_name(model, key): (key, value) for key, value in entries.items()}
+    @property
+    def model_names(self) -> set[str]:
+        """Of the model's entries, less the aliases of tied ones."""
+        return {str(key[1]) for key in (*self.tensors, *self.values) if key[0] == "model"}
 
 
 def take_picture(model: nn.Module, optimizer: Optimizer | None) -> Picture:
     """Waits for pending updates. Trained weights stand for their fp32 masters."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     picture = Picture()
     if optimizer is not None:
         _add_optimizer(picture, model, optimizer)
+    reshard(model)
     slots = {id(slot.param): slot for slot in picture.slots.values()}
+    held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     first_names: dict[int, str] = {}
-    for name, (_, value) in model_entries(model).items():
+    for key, value in model.state_dict(keep_vars=True).items():
+        name = plain_name(model, key)
+        if id(value) not in held:
+            picture.computed[name] = key
         if not isinstance(value, Tensor):
             picture.values["model", name] = value
         elif (first := first_names.setdefault(id(value), name)) != name:
             picture.ties[name] = first
-        elif slot := slots.get(id(value)):
-            extension = slot.state()[slot.extension] if slot.extension else None
-            picture.tensors["model", name] = LiveTensor.of(slot.layout, slot.weight, extension)
         else:
-            layout = Layout.of(value, name)
-            tensor = picture.tensors["model", name] = LiveTensor.of(layout, layout.local(value))
-            tensor.may_differ = not isinstance(value, nn.Parameter)
+            _add_weight(picture, name, value, slots.get(id(value)))
     return picture
 
 
+def picture_to_save(model: nn.Module, optimizer: Optimizer | None) -> Picture:
+    """A picture of a whole step, in which every tensor has values."""
+    check_types(model, optimizer)
+    if optimizer is not None:
+        optimizer.scheduler.require_whole_step()
+    picture = take_picture(model, optimizer)
+    require_values(picture)
+    return picture
+
+
+def check_types(model: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(optimizer, Optimizer | None):
+        kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        raise TypeError(f"optimizer must be one of shardwise's, not {kind}")
+
+
+def require_values(picture: Picture) -> None:
+    for address, tensor in picture.tensors.items():
+        if tensor.values.is_meta:
+            raise ValueError(
+                f"{dotted(address)} is on the meta device; call model.to_empty() first"
+            )
+
+
+def _add_weight(picture: Picture, name: str, value: Tensor, slot: Slot | None) -> None:
+    layout = slot.layout if slot else Layout.of(value, name)
+    extension = slot.state()[slot.extension] if slot and slot.extension else None
+    tensor = LiveTensor.of(layout, layout.local(value), extension)
+    tensor.may_differ = not isinstance(value, nn.Parameter)
+    picture.tensors["model", name] = tensor
+    if layout.sharding and layout.sharding.sharing_group:
+        picture.replicas["model", name] = LiveTensor.whole(value)
+
+
 def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be one of shardwise's, not {type(optimizer).__module__}."
-            f"{type(optimizer).__name__}"
-        )
     names = parameter_names(model)
     for index, group in enumerate(optimizer.param_groups):
         if strangers := [param for param in group["params"] if id(param) not in names]:
@@ -116,7 +155,7 @@ def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> 
             )
         picture.groups.append({**group, "params": [names[id(p)] for p in group["params"]]})
     optimizer.bind()
-    optimizer.scheduler.require_whole_step()
+    optimizer.scheduler.drain()
     for key, slot in optimizer.scheduler.slots.items():
         picture.slots[names[key]] = slot
         home = ("optimizer", "state", names[key])

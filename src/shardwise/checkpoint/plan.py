@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise.checkpoint.boxes import Box
-from shardwise.checkpoint.live import Path, Picture
+from shardwise.checkpoint.live import Address, Picture, dotted
 
 #: The most that is read, converted or written at once.
 RECORD_BYTES = 16 << 20
@@ -23,44 +23,37 @@ class Holding(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    path: Path
+    address: Address
     shape: tuple[int, ...]
     dtype: torch.dtype
     box: Box
     rank: int
 
 
-def holdings(picture: Picture) -> dict[Path, Holding]:
-    for path, tensor in picture.tensors.items():
-        if tensor.values.is_meta:
-            raise ValueError(f"{dotted(path)} is on the meta device, and has no values")
+def holdings(picture: Picture) -> dict[Address, Holding]:
     return {
-        path: Holding(tuple(tensor.shape), tensor.dtype, tensor.box, tensor.may_differ)
-        for path, tensor in picture.tensors.items()
+        address: Holding(tuple(tensor.shape), tensor.dtype, tensor.box, tensor.may_differ)
+        for address, tensor in picture.tensors.items()
     }
 
 
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def assign(by_rank: Sequence[dict[Path, Holding]]) -> list[Assignment]:
+def assign(by_rank: Sequence[dict[Address, Holding]]) -> list[Assignment]:
     """The same on every rank. Of the ranks that hold a part, the least busy one gets it."""
     for rank, held in enumerate(by_rank):
         if odd := held.keys() ^ by_rank[0].keys():
             raise ValueError(f"only one of ranks 0 and {rank} has {min(map(dotted, odd))}")
     assignments = []
     loads = [0] * len(by_rank)
-    for path, (shape, dtype, _, may_differ) in by_rank[0].items():
+    for address, (shape, dtype, _, may_differ) in by_rank[0].items():
         holders = defaultdict(list)
         for rank, held in enumerate(by_rank):
-            if (held[path].shape, held[path].dtype) != (shape, dtype):
-                raise ValueError(f"{dotted(path)} has another shape or type on rank {rank}")
-            holders[held[path].box].append(rank)
+            if (held[address].shape, held[address].dtype) != (shape, dtype):
+                raise ValueError(f"{dotted(address)} has another shape or type on rank {rank}")
+            holders[held[address].box].append(rank)
         filled = {box: ranks for box, ranks in holders.items() if box.numel}
         for box, ranks in (filled or {Box.whole(shape): [0]}).items():
             for part in box.cut(max(1, RECORD_BYTES // dtype.itemsize)):
                 rank = ranks[0] if may_differ else min(ranks, key=loads.__getitem__)
                 loads[rank] += part.numel * dtype.itemsize
-                assignments.append(Assignment(path, shape, dtype, part, rank))
+                assignments.append(Assignment(address, shape, dtype, part, rank))
     return assignments

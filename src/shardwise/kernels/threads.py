@@ -51,6 +51,7 @@ class _Pool:
 
 
 _pool = _Pool()
+_thread_count: int | None = None
 
 
 def _forget_pool() -> None:
@@ -61,9 +62,19 @@ def _forget_pool() -> None:
 os.register_at_fork(after_in_child=_forget_pool)
 
 
+def set_thread_count(count: int | None) -> None:
+    """With None, use as many threads as torch does."""
+    global _thread_count
+    _thread_count = count
+
+
+def thread_count() -> int:
+    return _thread_count or torch.get_num_threads()
+
+
 def run_in_parts(work: Callable[[int, int], None], count: int, elements: int) -> None:
     """Call `work(start, stop)` over parts of `range(count)`, which covers `elements` elements."""
-    parts = max(1, min(torch.get_num_threads(), count, elements // _ELEMENTS_PER_THREAD))
+    parts = max(1, min(thread_count(), count, elements // _ELEMENTS_PER_THREAD))
     first, *others = pairwise(count * part // parts for part in range(parts + 1))
     _pool.grow_to(len(others))
     futures = [_pool.submit(partial(work, *bounds)) for bounds in others]

@@ -1,6 +1,7 @@
 """AdamW (Loshchilov and Hutter, 2019: arXiv 1711.05101)."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Unpack
 
 import torch
@@ -16,6 +17,10 @@ from shardwise.schedule.rule import Chunk, Options, Rule
 
 class AdamWRule(Rule):
     state: Mapping[str, torch.dtype] = {"exp_avg": torch.float32, "exp_avg_sq": torch.float32}
+    torch_options = MappingProxyType(
+        dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
+        | {"foreach": None, "fused": None, "decoupled_weight_decay": True}
+    )
 
     def check(self, options: Options) -> None:
         for name in ("lr", "eps", "weight_decay"):

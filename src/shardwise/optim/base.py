@@ -90,9 +90,13 @@ class Optimizer(torch.optim.Optimizer):
         """The bytes of state that this process holds, or will hold, on each tier."""
         return self.scheduler.memory()
 
-    def bind(self) -> None:
-        """Allocate the state and hook the model now. A forward or a step does so by itself."""
-        self._bind(())
+    def bind(self, frozen: Collection[Tensor] = ()) -> None:
+        """Allocate the state and hook the model now. A forward or a step does so by itself.
+
+        A parameter that needs no gradient gets state only if it is in `frozen`.
+        """
+        if self.scheduler.bind(frozen):
+            self._summarize()
 
     def synchronize(self) -> None:
         """Wait until weights and state are current, and raise any failure of a pending update."""
@@ -188,7 +192,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _load_state(self, given: Mapping[str, Any]) -> None:
         # A parameter that is frozen just now keeps its state too.
-        self._bind(
+        self.bind(
             [
                 param
                 for group, saved in zip(self.param_groups, given["param_groups"], strict=True)
@@ -200,10 +204,6 @@ class Optimizer(torch.optim.Optimizer):
         with self.scheduler.replacing_state():
             for load in loads:
                 load.copy_in()
-
-    def _bind(self, frozen: Collection[Tensor]) -> None:
-        if self.scheduler.bind(frozen):
-            self._summarize()
 
     def _summarize(self) -> None:
         # No tensors: frameworks move whatever they find here to the device.

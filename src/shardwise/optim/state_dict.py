@@ -23,7 +23,7 @@ class Loaded(NamedTuple):
 
     def copy_in(self) -> None:
         self.slot.step = self.step
-        for name, own in self.slot.state().items():
+        for name, own in self.slot.portable_state().items():
             if (given := self.tensors.get(name)) is None:
                 own.zero_()
             elif given.data_ptr() != own.data_ptr():  # distributed checkpoints load in place
@@ -34,8 +34,16 @@ def step_tensor(slot: Slot) -> Tensor:
     return torch.tensor(float(slot.step), dtype=torch.float32, device="cpu")
 
 
+def read_step(step: object, name: str) -> int:
+    if isinstance(step, Tensor) and step.numel() == 1:
+        step = step.item()
+    if not (isinstance(step, int | float) and step >= 0 and step % 1 == 0):
+        raise ValueError(f"the saved step of {name} is not a count: {step!r}")
+    return int(step)
+
+
 def export_slot(slot: Slot) -> dict[str, Tensor]:
-    state = {name: slot.layout.logical(tensor) for name, tensor in slot.state().items()}
+    state = {name: slot.layout.logical(tensor) for name, tensor in slot.portable_state().items()}
     return {"step": step_tensor(slot), **state}
 
 
@@ -90,27 +98,20 @@ def _check_entry(rule: Rule, slot: Slot, entry: Mapping[str, Any]) -> Loaded:
         raise ValueError(
             f"the saved state of {slot.name} has {sorted(found)}, not {sorted(expected)}"
         )
-    step = entry["step"]
-    if isinstance(step, Tensor) and step.numel() == 1:
-        step = step.item()
-    if not (isinstance(step, int | float) and step >= 0 and step % 1 == 0):
-        raise ValueError(f"the saved step of {slot.name} is not a count: {step!r}")
-
-    tensors = {}
+    tensors, own_state = {}, slot.portable_state()
     for name in entry.keys() - {"step"}:
         value, what = entry[name], f"the saved {name} of {slot.name}"
         if not isinstance(value, Tensor) or value.is_meta or value.layout is not torch.strided:
             raise ValueError(f"{what} is not a dense tensor with values")
-        if value.shape != slot.layout.shape:
-            raise ValueError(
-                f"{what} has shape {tuple(value.shape)}, not {tuple(slot.layout.shape)}"
-            )
-        if own := slot.extents.get(name):
-            floats = own.dtype.is_floating_point and value.is_floating_point()
-            if not floats and own.dtype != value.dtype:
+        if (own := own_state.get(name)) is not None:
+            if not (
+                own.dtype == value.dtype or (own.is_floating_point() and value.is_floating_point())
+            ):
                 raise ValueError(f"{what} is {value.dtype}, not {own.dtype}")
+            if value.shape != (shape := slot.layout.logical_shape(own)):
+                raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(shape)}")
         try:
             tensors[name] = slot.layout.local(value)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
-    return Loaded(slot, int(step), tensors)
+    return Loaded(slot, read_step(entry["step"], slot.name), tensors)

@@ -90,6 +90,23 @@ def register_all_gather_pre_hook(
     return handles
 
 
+def sharded_parameters(model: nn.Module) -> list[Tensor]:
+    """The parameters that FSDP2 manages, whether or not gathered copies stand in for them now."""
+    return [param.sharded_param for group in _fsdp_groups(model) for param in group.fsdp_params]
+
+
+def storage_info(file: str, offset: int, length: int) -> object:
+    """What the metadata of a distributed checkpoint holds to say where a record is."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Grows whenever `tensor` is changed in place."""
+    return tensor._version
+
+
 def reshard(model: nn.Module) -> None:
     """Drop the gathered copies that FSDP2 keeps after a forward with no backward."""
     for group in _fsdp_groups(model):

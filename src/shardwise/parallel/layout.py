@@ -113,13 +113,15 @@ class Layout:
             return tensor
         return tensor[self.rows.start : self.rows.stop]
 
+    def logical_shape(self, local: Tensor) -> torch.Size:
+        return torch.Size((*self.shape, *local.shape[len(self.shape) :]))
+
     def logical(self, local: Tensor) -> Tensor:
-        """Present this rank's rows as the logical tensor, with no copy."""
-        local = local.view(self.local_shape)
+        """Present this rank's rows, which may have more dimensions, as the logical tensor."""
         if self.sharding is None:
             return local
         mesh, placements = self.sharding.mesh, self.sharding.placements
-        return internals.dtensor_in_place(local, mesh, placements, self.shape)
+        return internals.dtensor_in_place(local, mesh, placements, self.logical_shape(local))
 
 
 def _sharding_of_dtensor(param: "DTensor", name: str) -> Sharding:

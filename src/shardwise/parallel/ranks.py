@@ -10,18 +10,31 @@ from shardwise.parallel.collectives import world_size
 
 T = TypeVar("T")
 
-_host_groups: WeakKeyDictionary[object, "dist.ProcessGroup"] = WeakKeyDictionary()
+_side_groups: WeakKeyDictionary[object, dict[object, "dist.ProcessGroup"]] = WeakKeyDictionary()
 
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def side_group(
+    purpose: str, like: "dist.ProcessGroup", backend: str | None = None
+) -> "dist.ProcessGroup":
+    """Another group of the same ranks, made once. They must all make the first call."""
+    groups = _side_groups.setdefault(like, {})
+    if purpose not in groups:
+        groups[purpose] = dist.new_group(
+            dist.get_process_group_ranks(like),
+            backend=backend or dist.get_backend_config(like),
+            use_local_synchronization=like.size() < world_size(),
+        )
+    return groups[purpose]
+
+
 def host_group() -> "dist.ProcessGroup":
-    """A gloo group of all the ranks, which must all make the first call."""
-    if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-    return _host_groups[dist.group.WORLD]
+    """All the ranks, on gloo."""
+    assert dist.group.WORLD
+    return side_group("host", dist.group.WORLD, "gloo")
 
 
 def on_every_rank(work: Callable[[], T], error_type: type[Exception] = RuntimeError) -> list[T]:
@@ -50,3 +63,9 @@ def together(work: Callable[[], T], error_type: type[Exception] = RuntimeError) 
     results = []
     on_every_rank(lambda: results.append(work()), error_type)
     return results[0]
+
+
+def on_first_rank(work: Callable[[], T], error_type: type[Exception] = RuntimeError) -> T:
+    """Rank 0's result of `work`, or its error, on every rank."""
+    results = on_every_rank(lambda: [work()] if rank() == 0 else [], error_type)
+    return results[0][0]

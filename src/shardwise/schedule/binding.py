@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from shardwise import kernels
 from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.kernels.threads import set_thread_count
+from shardwise.parallel.launch import thread_share
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import find_blocks, own_parameters, parameter_names
 from shardwise.schedule import lanes, slots
@@ -105,6 +107,7 @@ class Binding:
         """Bind every trained parameter, while no job is pending. An error loses no state."""
         kept, requests = self._survey(groups, also)
         self._check(requests)
+        set_thread_count(thread_share())
         by_device: dict[torch.device, list[_Request]] = defaultdict(list)
         for request in requests:
             by_device[request.layout.local(request.param).device].append(request)

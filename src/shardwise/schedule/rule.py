@@ -7,6 +7,7 @@ scheduler *reduces* them over all rows, batched over the parameters; the rule *a
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -46,6 +47,10 @@ class Rule(ABC):
 
     #: State with one value for each weight, which starts at zero.
     state: Mapping[str, torch.dtype]
+
+    #: Options of torch's own version of the algorithm, with the values that this one stands for.
+    #: Checkpoints hold them, so that torch's optimizer can resume from ours.
+    torch_options: Options = MappingProxyType({})
 
     @abstractmethod
     def check(self, options: Options) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.kernels.threads import THREAD_PREFIX
+from shardwise.parallel.fsdp import drop_stale_copies
 from shardwise.schedule import phases, slots
 from shardwise.schedule.batch import Batch
 from shardwise.schedule.binding import Binding, Groups
@@ -163,6 +164,16 @@ class Scheduler:
         self._offloading.clear()
 
     @contextmanager
+    def overlooking_failure(self) -> Iterator[None]:
+        """Around looking at a model only in order to load a checkpoint into it."""
+        self.drain()
+        error, self._failure.error = self._failure.error, None
+        try:
+            yield
+        finally:
+            self._failure.error = error
+
+    @contextmanager
     def replacing_state(self) -> Iterator[None]:
         """Around overwriting all the state, which ends any failure and any step in progress."""
         self.drain()
@@ -182,6 +193,8 @@ class Scheduler:
         while self._hooks:
             self._hooks.pop().remove()
         evict_intakes(self.slots)
+        if self.model is not None:
+            drop_stale_copies(self.model)
         if self.model is None or not self.settings.needs_model:
             return
         if self.settings.takes_gradients_in_backward:

@@ -141,6 +141,13 @@ class Slot:
         shape = self.layout.local_shape
         return {name: extent.tensor().view(shape) for name, extent in self.extents.items()}
 
+    def portable_state(self) -> dict[str, Tensor]:
+        """The same, with each int16 as two bytes: neither gloo nor NCCL can send that type."""
+        return {
+            name: tensor.unsqueeze(-1).view(torch.uint8) if tensor.dtype == torch.int16 else tensor
+            for name, tensor in self.state().items()
+        }
+
     def local_gradient(self, grad: Tensor) -> Tensor:
         """This rank's rows of `grad`, fit to be handed to a kernel by address."""
         if grad.layout is not torch.strided:

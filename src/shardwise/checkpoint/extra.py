@@ -1,0 +1,80 @@
+"""The user's own state, which may differ between ranks, as random state does."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.live import Address, dotted
+from shardwise.checkpoint.stored import Stored
+from shardwise.checkpoint.unpickle import read_value
+
+EXTRA = "extra"
+_BY_RANK = "extra_by_rank"
+
+
+def as_loaded(address: Address, value: Any) -> Any:
+    """A value as a load would return it. What no load would accept is refused now, not then."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        return read_value(file.getvalue())
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise TypeError(
+            f"{dotted(address)} cannot go in a checkpoint, which takes only tensors, numbers, "
+            f"strings and their containers: {error}"
+        ) from None
+
+
+def check_extra(extra: object) -> dict[str, Any]:
+    if extra is None:
+        return {}
+    if not (isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)):
+        raise TypeError(f"extra must be a dict with string keys, not {type(extra).__name__}")
+    return {key: as_loaded((EXTRA, key), value) for key, value in extra.items()}
+
+
+def extra_entries(by_rank: Sequence[dict[str, Any]]) -> dict[Address, Any]:
+    """Rank 0's values, and those of other ranks where they differ."""
+    first = by_rank[0]
+    entries: dict[Address, Any] = {(EXTRA, key): value for key, value in first.items()}
+    for rank, extra in enumerate(by_rank[1:], start=1):
+        for key, value in extra.items():
+            if key not in first or not _equal(value, first[key]):
+                entries[_BY_RANK, str(rank), key] = value
+    return entries
+
+
+def read_extra(stored: Stored, others: Sequence[Address], rank: int, ranks: int) -> dict[str, Any]:
+    """`others` are the entries of neither model nor optimizer: in plain torch's, they all count."""
+    tree: dict[str, Any] = stored.read_tree(others, 0)
+    if stored.manifest is None:
+        return tree[EXTRA] if tree.keys() == {EXTRA} and isinstance(tree[EXTRA], dict) else tree
+    by_rank = tree.get(_BY_RANK, {})
+    if by_rank and ranks != stored.manifest.world_size:
+        keys = sorted({key for extra in by_rank.values() for key in extra})
+        warnings.warn(
+            f"extra {keys} differed between the {stored.manifest.world_size} ranks that saved "
+            f"{stored.folder}, and there are now {ranks}: each gets its own, or else rank 0's",
+            stacklevel=2,
+        )
+    return {**tree.get(EXTRA, {}), **by_rank.get(str(rank), {})}
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b)
+    if isinstance(a, np.ndarray):
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return bool(a == b or (a != a and b != b))

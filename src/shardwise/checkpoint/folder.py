@@ -1,0 +1,107 @@
+"""The files of a checkpoint, and the order of writes that makes a save atomic.
+
+Data files carry a generation number, so a save never touches those of the checkpoint that it
+replaces. Renaming the manifest into place is the commit. Torch's `.metadata` follows it; until
+then it waits under another name, where a reader finds it by the manifest's checksum.
+"""
+
+import contextlib
+import os
+import re
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+
+from shardwise.checkpoint.errors import CheckpointError, blaming
+from shardwise.checkpoint.manifest import MANIFEST, Manifest
+
+METADATA = ".metadata"
+_NEXT = ".next"
+_DATA_FILE = re.compile(r"__\d+_(\d+)\.distcp")
+
+
+def data_file(rank: int, generation: int) -> str:
+    return f"__{rank}_{generation}.distcp"
+
+
+def is_committed(folder: Path) -> bool:
+    """Whether a save to `folder` has ever finished. It says nothing about damage since."""
+    return (folder / MANIFEST).exists()
+
+
+def metadata_path(folder: Path, manifest: Manifest) -> Path:
+    """The file that has the metadata of `manifest`'s save."""
+    for path in (folder / METADATA, folder / (METADATA + _NEXT)):
+        if path.is_file() and zlib.crc32(path.read_bytes()) == manifest.metadata_crc32:
+            return path
+    fault = "damaged: its checksum is wrong" if (folder / METADATA).exists() else "missing"
+    raise CheckpointError(f"{folder / METADATA} is {fault}")
+
+
+def begin(folder: Path) -> int:
+    """Tidy up after any save that was killed, and return the generation for a new one."""
+    with blaming(f"cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_committed(folder):
+            if not any(folder.glob(METADATA + "*")):
+                Manifest.read(folder)  # raises if it is another program's file of that name
+            # A damaged checkpoint is left as it is until the new one is whole.
+            with contextlib.suppress(CheckpointError):
+                manifest = Manifest.read(folder)
+                metadata_path(folder, manifest).replace(folder / METADATA)
+                _remove_data_files(folder, keep=manifest.records)
+        elif not (folder / METADATA).exists():
+            _remove_data_files(folder, keep=())
+        return 1 + max(_data_files(folder).values(), default=-1)
+
+
+def commit(folder: Path, metadata: bytes, manifest: Manifest) -> None:
+    with blaming(f"cannot save to {folder}"):
+        for name, records in manifest.records.items():
+            path = folder / name
+            if not path.exists() or path.stat().st_size != sum(length for length, _ in records):
+                raise CheckpointError(
+                    f"rank 0 cannot see {path}; every rank must save to one shared file system"
+                )
+        for name, content in ((METADATA, metadata), (MANIFEST, manifest.encode())):
+            with (folder / (name + _NEXT)).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for name in (MANIFEST, METADATA):
+            sync_folder(folder)
+            (folder / (name + _NEXT)).replace(folder / name)
+        sync_folder(folder)
+        sync_folder(folder.parent)
+        _remove_data_files(folder, keep=manifest.records)
+
+
+def abandon(folder: Path, generation: int) -> None:
+    """Give back the space that a failed save took, unless it failed after its commit."""
+    with contextlib.suppress(OSError):
+        own = {name for name, number in _data_files(folder).items() if number == generation}
+        with contextlib.suppress(CheckpointError):
+            if own & Manifest.read(folder).records.keys():
+                return
+        for name in (*own, METADATA + _NEXT, MANIFEST + _NEXT):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()  # if that leaves it empty
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(PermissionError):  # a parent that may be entered but not read
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _data_files(folder: Path) -> dict[str, int]:
+    matches = (_DATA_FILE.fullmatch(path.name) for path in folder.iterdir())
+    return {match[0]: int(match[1]) for match in matches if match}
+
+
+def _remove_data_files(folder: Path, keep: Collection[str]) -> None:
+    for name in _data_files(folder).keys() - set(keep):
+        (folder / name).unlink()

@@ -1,0 +1,48 @@
+"""`manifest.json`: the format version, and a checksum for every byte of a checkpoint."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.errors import CheckpointError, blaming
+
+MANIFEST = "manifest.json"
+FORMAT = "shardwise"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    world_size: int
+    optimizer: str | None
+    ties: dict[str, str]  # from an alias to the first name of its tensor
+    metadata_crc32: int
+    records: dict[str, list[tuple[int, int]]]  # each file's lengths and CRC-32s, end to end
+
+    def encode(self) -> bytes:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**content, "crc32": _checksum(content)}).encode()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        with blaming(path):
+            content = json.loads(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise CheckpointError(f"{path} is not the manifest of a shardwise checkpoint")
+            # Before the checksum, which a later version may work out differently.
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {version}, and this release of shardwise reads "
+                    f"up to version {FORMAT_VERSION}; upgrade it"
+                )
+            if content.pop("crc32") != _checksum(content):
+                raise CheckpointError(f"{path} is damaged: its checksum is wrong")
+            del content["format"], content["format_version"]
+            return cls(**content)
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,124 @@
+"""`save`: each rank writes its own part of a distributed checkpoint."""
+
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.checkpoint import folder as files
+from shardwise.checkpoint.errors import CheckpointError, blaming
+from shardwise.checkpoint.extra import as_loaded, check_extra, extra_entries
+from shardwise.checkpoint.live import Address, LiveTensor, Picture, picture_to_save
+from shardwise.checkpoint.manifest import Manifest
+from shardwise.checkpoint.metadata import Entries, TensorEntry, encode_metadata
+from shardwise.checkpoint.plan import Assignment, assign, holdings
+from shardwise.checkpoint.records import RecordWriter, Span
+from shardwise.optim.base import Optimizer
+from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
+
+Records = list[tuple[int, int]]  # lengths and checksums
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Write weights, optimizer state and `extra` to the folder `path`. Every rank must call this.
+
+    A checkpoint already at `path` stays loadable until the new one is whole. `extra` holds plain
+    data and tensors, such as a scheduler's state dict, and may differ between ranks.
+    """
+    folder = Path(path).absolute()
+    picture = together(lambda: _describe(model, optimizer), CheckpointError)
+    folders, held, extras = zip(
+        *on_every_rank(lambda: (folder, holdings(picture), check_extra(extra)), CheckpointError),
+        strict=True,
+    )
+    if others := set(folders) - {folders[0]}:
+        raise CheckpointError(f"the ranks save to different folders: {folders[0]}, {min(others)}")
+    assignments = assign(held)
+    values = picture.values | extra_entries(extras)
+
+    generation = on_first_rank(lambda: files.begin(folder), CheckpointError)
+    names = [files.data_file(index, generation) for index in range(len(held))]
+
+    def write() -> Records:
+        own = [part for part in assignments if part.rank == rank()]
+        return _write(folder / names[rank()], picture, own, values if rank() == 0 else {})
+
+    def commit() -> None:
+        spans = [_spans(folder / name, part) for name, part in zip(names, records, strict=True)]
+        metadata = encode_metadata(_entries(assignments, values, picture.ties, spans))
+        manifest = Manifest(
+            world_size=len(names),
+            optimizer=None if optimizer is None else type(optimizer).__name__,
+            ties=picture.ties,
+            metadata_crc32=zlib.crc32(metadata),
+            records=dict(zip(names, records, strict=True)),
+        )
+        files.commit(folder, metadata, manifest)
+
+    try:
+        records = on_every_rank(write, CheckpointError)
+        on_first_rank(commit, CheckpointError)
+    except BaseException:
+        if rank() == 0:
+            files.abandon(folder, generation)
+        raise
+
+
+def _describe(model: nn.Module, optimizer: Optimizer | None) -> Picture:
+    picture = picture_to_save(model, optimizer)
+    for index, group in enumerate(picture.groups):
+        assert optimizer
+        for key, value in {**optimizer.scheduler.rule.torch_options, **group}.items():
+            address = ("optimizer", "param_groups", index, key)
+            if isinstance(value, Tensor):
+                picture.tensors[address] = LiveTensor.whole(value)
+            else:
+                picture.values[address] = value
+    picture.values = {key: as_loaded(key, value) for key, value in picture.values.items()}
+    return picture
+
+
+def _write(
+    path: Path, picture: Picture, assignments: Sequence[Assignment], values: Mapping[Address, Any]
+) -> Records:
+    with blaming(f"cannot write {path}"), path.open("xb") as file:
+        writer = RecordWriter(file)
+        for assignment in assignments:
+            writer.add(picture.tensors[assignment.address].read(assignment.box))
+        for value in values.values():
+            writer.add(value)
+        file.flush()
+        os.fsync(file.fileno())
+    return writer.records
+
+
+def _spans(path: Path, records: Records) -> list[Span]:
+    offsets = accumulate((length for length, _ in records), initial=0)
+    return [
+        Span(path, offset, length) for offset, (length, _) in zip(offsets, records, strict=False)
+    ]
+
+
+def _entries(
+    assignments: Sequence[Assignment],
+    values: Mapping[Address, Any],
+    ties: Mapping[str, str],
+    spans: Sequence[list[Span]],
+) -> Entries:
+    """Match each rank's records with what it was to write, in the same order."""
+    written = [iter(own) for own in spans]
+    tensors: dict[Address, TensorEntry] = {}
+    for address, shape, dtype, box, writer in assignments:
+        tensors.setdefault(address, TensorEntry(shape, dtype)).parts[box] = next(written[writer])
+    # A tied weight is stored once, and listed under each of its names.
+    aliases: Entries = {("model", alias): tensors["model", name] for alias, name in ties.items()}
+    return {**tensors, **aliases, **dict(zip(values, written[0], strict=True))}

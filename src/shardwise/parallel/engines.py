@@ -1,0 +1,136 @@
+"""`shard`: the ZeRO stages, on PyTorch's own engines."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.parallel.ddp import relay_of
+from shardwise.parallel.fsdp import apply_fsdp
+from shardwise.parallel.internals import is_flattened, sharded_parameters
+from shardwise.parallel.launch import join_processes
+from shardwise.parallel.layout import Sharding, is_dtensor, split_state_of
+from shardwise.parallel.ranks import side_group
+from shardwise.parallel.structure import find_blocks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Blocks = type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
+
+
+def shard(
+    model: nn.Module,
+    stage: int = 3,
+    *,
+    params: Literal["device"] = "device",
+    path: str | os.PathLike[str] | None = None,
+    mesh: "DeviceMesh | None" = None,
+    blocks: Blocks | None = None,
+    reduce_dtype: torch.dtype | None = None,
+) -> nn.Module:
+    """Spread `model` over the ranks, and return the model to train. Build the optimizer after.
+
+    Every rank starts from rank 0's weights, on its own GPU if it has one. The process group is
+    started if need be, from `torchrun`'s environment or for this process alone.
+
+    Args:
+        stage: What is split over the ranks: 0, nothing (DDP); 1, optimizer state; 2, gradients
+            too; 3, parameters too. Stages 0 and 1 return a DDP wrapper. Stage 2 keeps a gathered
+            copy of the weights from forward to backward, so 3 is the one that saves memory.
+        params: Where the parameters rest.
+        path: Reserved for parameters that rest in files.
+        mesh: The ranks to use; all of them by default. At stages 2 and 3 a 2-D mesh is HSDP:
+            replicas along its first dimension and shards along its second.
+        blocks: The modules that are gathered one at a time, or their classes. The default is the
+            elements of the outermost `ModuleList`s, or else of a `Sequential` model.
+        reduce_dtype: The type in which gradients are averaged. The default is their own.
+    """
+    _check(model, stage, mesh, reduce_dtype)
+    if params != "device" or path is not None:
+        raise ValueError(f"params must be 'device', which takes no path, not {params!r}")
+    chosen = _choose_blocks(model, blocks)
+
+    on_gpu = any(param.is_cuda for param in model.parameters())
+    device = join_processes(mesh.device_type if mesh is not None else "cuda" if on_gpu else None)
+    mesh = _complete(mesh, device)
+    if stage >= 2:
+        apply_fsdp(model, chosen, mesh, device, keep_gathered=stage == 2, reduce_dtype=reduce_dtype)
+        return model
+
+    group = mesh.get_group()
+    wrapper = DistributedDataParallel(
+        model.to(device),
+        device_ids=[device] if device.type == "cuda" else None,
+        process_group=group,
+        # This also fixes the buckets, and with them the order of every sum, across a resume.
+        find_unused_parameters=True,
+        gradient_as_bucket_view=True,
+    )
+    # Always, so that gradients are rounded alike whether or not an optimizer listens.
+    relay_of(wrapper, reduce_dtype)
+    if stage == 1 and group.size() > 1:
+        split_state_of(wrapper, Sharding(mesh, 0, side_group("sharing", group)))
+    return wrapper
+
+
+def _check(
+    model: nn.Module, stage: int, mesh: "DeviceMesh | None", reduce_dtype: torch.dtype | None
+) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if type(stage) is not int or not 0 <= stage <= 3:
+        raise ValueError(f"stage must be 0, 1, 2 or 3, not {stage!r}")
+    if reduce_dtype not in (None, *WEIGHT_DTYPES):
+        raise ValueError(f"reduce_dtype must be fp32, bf16 or fp16, not {reduce_dtype!r}")
+    if mesh is not None and mesh.ndim > (2 if stage >= 2 else 1):
+        raise ValueError(
+            f"stage {stage} cannot use a {mesh.ndim}-D mesh: a 2-D one (HSDP) needs stage 2 or 3, "
+            "and none takes more"
+        )
+    if (
+        sharded_parameters(model)
+        or any(isinstance(module, DistributedDataParallel) for module in model.modules())
+        or any(is_dtensor(param) or is_flattened(param) for param in model.parameters())
+    ):
+        raise ValueError("this model is already wrapped or sharded; give shard() the plain model")
+    if stage < 2 and any(param.is_meta for param in model.parameters()):
+        raise ValueError(f"stage {stage} needs a model with values, not one on the meta device")
+
+
+def _complete(mesh: "DeviceMesh | None", device: torch.device) -> "DeviceMesh":
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if mesh is None:
+        assert torch.distributed.group.WORLD
+        return DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
+    if mesh.ndim == 2 and not mesh.mesh_dim_names:  # FSDP2 insists on names
+        names = ("replicate", "shard")
+        return DeviceMesh.from_group(
+            mesh.get_all_groups(), device.type, mesh.mesh, mesh_dim_names=names
+        )
+    return mesh
+
+
+def _choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
+    if blocks is None:
+        found = find_blocks(model)
+        if not found and isinstance(model, nn.Sequential):
+            found = [child for child in model.children() if list(child.parameters())]
+        return found
+    inside = list(model.modules())[1:]
+    chosen = []
+    for block in [blocks] if isinstance(blocks, type) else blocks:
+        if isinstance(block, type):
+            matches = [module for module in inside if isinstance(module, block)]
+        else:
+            matches = [module for module in inside if module is block]
+        if not matches:
+            name = type(block).__name__ if isinstance(block, nn.Module) else repr(block)
+            raise ValueError(f"blocks has {name}, which is no module of the model or class of one")
+        chosen += matches
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,11 @@
+"""Imported once by the server that forks the ranks, so that none imports or compiles for itself."""
+
+import torch
+import torch.distributed.checkpoint.state_dict
+import torch.distributed.fsdp
+
+from support.training import run
+
+torch.set_num_threads(1)
+for dtype in (torch.float32, torch.bfloat16):
+    run(dtype, steps=1, max_grad_norm=1.0)

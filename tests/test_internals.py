@@ -1,0 +1,88 @@
+"""Each private part of torch that `parallel/internals.py` uses still does what it relies on."""
+
+import pickle
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Shard
+
+from shardwise.parallel import internals
+
+
+def test_wrapper_attributes():
+    inner = nn.Linear(1, 1)
+    wrappers = torch.compile(inner, backend="eager"), checkpoint_wrapper(inner)
+    assert (
+        tuple(name for w in wrappers for name, _ in w.named_children())
+        == internals.WRAPPER_ATTRIBUTES
+    )
+
+
+def test_a_grad_scaler_announces_itself():
+    param = nn.Parameter(torch.ones(1))
+    optimizer, scaler, seen = torch.optim.SGD([param]), torch.amp.GradScaler("cpu"), []
+    setattr(optimizer, internals.HANDLES_GRAD_SCALER, True)
+    optimizer.step = lambda: seen.append(hasattr(optimizer, "found_inf"))
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert seen == [True]
+
+
+def test_after_backward_follows_callbacks_that_were_queued_later():
+    order, value = [], torch.ones(1, requires_grad=True)
+    doubled = value * 2
+    doubled.register_hook(lambda _: internals.after_backward(lambda: order.append("ours")))
+    engine = torch.autograd.Variable._execution_engine
+    value.register_hook(lambda _: engine.queue_callback(lambda: order.append("ddp")))
+    doubled.backward()
+    assert order == ["ddp", "ours"]
+
+
+def test_write_count():
+    tensor = torch.ones(1)
+    before = internals.write_count(tensor)
+    torch.autograd.graph.increment_version(tensor)
+    assert internals.write_count(tensor) == before + 1
+
+
+def test_storage_info():
+    place = pickle.loads(pickle.dumps(internals.storage_info("file", 3, 4)))
+    assert (place.relative_path, place.offset, place.length) == ("file", 3, 4)
+
+
+def check_sharded_internals():
+    mesh = init_device_mesh("cpu", (2,))
+    local = torch.full((2 - mesh.get_local_rank(), 2), mesh.get_local_rank())
+    logical = internals.dtensor_in_place(local, mesh, [Shard(0)], torch.Size((3, 2)))
+    assert logical.to_local().data_ptr() == local.data_ptr()
+    assert logical.full_tensor().tolist() == [[0, 0], [0, 0], [1, 1]]
+
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    for module in (model[1], model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    model.set_modules_to_forward_prefetch([model[1]])
+    shards, events = list(model.parameters()), []
+    assert list(map(id, internals.sharded_parameters(model))) == list(map(id, shards))
+    internals.register_all_gather_pre_hook(model, lambda params: events.extend(map(id, params)))
+    model[0].register_forward_hook(lambda *_: events.append("first layer"))
+    model(torch.ones(2))
+    assert events[:3] == [id(shards[0]), id(shards[1]), "first layer"]
+
+    behind = internals.shards_behind_gathered(model)
+    assert [id(behind[id(param)]) for param in model.parameters()] == list(map(id, shards))
+    internals.reshard(model)
+    assert list(map(id, model.parameters())) == list(map(id, shards))
+
+    for original in (False, True):
+        flat = FullyShardedDataParallel(
+            nn.Linear(2, 2), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        assert all(map(internals.is_flattened, flat.parameters()))
+    assert not any(map(internals.is_flattened, shards))
+
+
+def test_dtensor_and_fsdp(ranks):
+    ranks(2, check_sharded_internals)
