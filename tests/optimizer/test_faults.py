@@ -166,30 +166,50 @@ SCRIPT = """
     apply = AdamWRule.apply
 
     def slow_apply(rule, chunk):
+        time.sleep(0.5)
         print("updating", flush=True)
-        time.sleep(1)
+        time.sleep(0.5)
         assert sys.argv[2] != "fail", "the link fell off"
         apply(rule, chunk)
         print("updated", flush=True)
 
     AdamWRule.apply = slow_apply
     model(torch.ones(1000)).sum().backward()
-    optimizer.step()
+    try:
+        optimizer.step()
+    finally:
+        print("left the step", flush=True)
 """
 
 
 def test_exit_finishes_pending_work():
-    assert finish(start_python(SCRIPT, "forward", "")) == (0, "updating\nupdated\n", "")
+    assert finish(start_python(SCRIPT, "forward", "")) == (
+        0,
+        "left the step\nupdating\nupdated\n",
+        "",
+    )
 
 
 def test_a_failure_that_no_call_has_raised_is_shown_at_exit():
     assert "the link fell off" in finish(start_python(SCRIPT, "forward", "fail"))[2]
 
 
-def test_ctrl_c_during_a_step_leaves_promptly():
+def test_ctrl_c_during_a_step_finishes_that_step_and_leaves():
     process = start_python(SCRIPT, "", "")
     assert process.stdout.readline() == "updating\n"
     process.send_signal(signal.SIGINT)
-    status, _, errors = finish(process, timeout=60)
+    status, output, errors = finish(process)
+    assert output == "updated\nleft the step\n"
     assert status != 0
     assert errors.endswith("KeyboardInterrupt\n")
+
+
+def test_a_forked_child_gets_an_error_and_not_a_hang():
+    code = """
+        import os, torch, shardwise as sw
+        param = torch.nn.Parameter(torch.ones(2))
+        param.grad, optimizer = torch.ones(2), sw.AdamW([param])
+        optimizer.step()
+        os.wait() if os.fork() else optimizer.step()
+    """
+    assert "did not survive a fork" in finish(start_python(code))[2]

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+import time
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from shardwise.optim.adamw import AdamWRule
 from support.engines import DelayedAccelerator
-from support.models import awkward, tokens
+from support.models import awkward, tokens, two_groups
 from support.training import assert_identical, build, relative_error, train
 
 pytestmark = pytest.mark.usefixtures("slow_lanes")
@@ -240,12 +241,84 @@ def test_a_grad_scaler_works_with_forward_overlap():
     assert_identical(model.state_dict(), trained(None, 1)[0].state_dict())
 
 
-def test_a_new_optimizer_gets_the_gradients_while_an_old_one_is_alive():
-    model, _old = trained("backward")
-    twin, _ = trained(None)
-    for each in (model, twin):
-        train(each, sw.AdamW(each.parameters(), model=each), range(2))
-    assert_identical(weights(model), weights(twin))
+@pytest.mark.parametrize(
+    "keywords", [{"overlap": "backward"}, {"overlap": None, "offload_grads": True}]
+)
+@pytest.mark.parametrize("newer", [sw.AdamW, torch.optim.SGD])
+def test_a_new_optimizer_gets_the_gradients_while_an_old_one_is_alive(newer, keywords):
+    pairs = trained(**keywords), trained(None)
+    for model, old in pairs:
+        if newer is torch.optim.SGD:
+            old.detach()
+        new = newer(model.parameters())
+        model(tokens(2)).backward()
+        new.step()
+        new.zero_grad()
+        train(model, old, range(3, 4))
+        model(tokens(4)).backward()
+    assert pairs[0][0].embed.weight.grad is None  # in use again, the old one has its hooks back
+    for _, old in pairs:
+        old.step()
+    assert_identical(*(model.state_dict() for model, _ in pairs))
+
+
+def test_an_evaluation_does_not_vouch_for_how_training_calls_the_model(monkeypatch):
+    monkeypatch.setattr(DelayedAccelerator, "longest_delay", 0.01)
+
+    def losses(overlap):
+        model, seen = Unruly(), []
+        optimizer = sw.AdamW(model.parameters(), 0.1, storage=HOST, model=model, overlap=overlap)
+        for _ in range(4):
+            seen.append(model.forward(torch.ones(8), None).sum())
+            seen[-1].backward()
+            with torch.no_grad():
+                model(torch.ones(8), None)
+            optimizer.step()
+            optimizer.zero_grad()
+        return seen
+
+    assert losses("forward") == losses(None)
+
+
+def test_the_loss_may_read_the_weights_of_a_block_that_the_forward_skipped(monkeypatch):
+    model = Unruly()
+    optimizer = sw.AdamW(model.parameters(), storage=HOST, model=model, overlap="forward")
+    last, apply = model.pairs[2][0].weight, AdamWRule.apply
+
+    def dawdle_over_the_last_block(rule, chunk):
+        if any(weight.data_ptr() == last.data_ptr() for weight in chunk.weights):
+            time.sleep(0.2)
+        apply(rule, chunk)
+
+    monkeypatch.setattr(AdamWRule, "apply", dawdle_over_the_last_block)
+    before = last.detach().clone()
+    model(torch.ones(8), None).sum().backward()
+    optimizer.step()
+    model(torch.ones(8), 2)
+    assert not torch.equal(last, before)
+
+
+@pytest.mark.parametrize("offload_grads", [False, True])
+def test_a_group_may_be_added_between_backward_and_step(offload_grads):
+    def final_state(**keywords):
+        model = awkward()
+        first, second = two_groups(model)
+        optimizer = sw.AdamW([first], storage=HOST, model=model, **keywords)
+        model(tokens(0)).backward()
+        optimizer.add_param_group(second)
+        optimizer.step()
+        optimizer.zero_grad()
+        train(model, optimizer, range(1, 3))
+        return sw.full_state_dict(model, optimizer)
+
+    assert_identical(final_state(overlap="backward", offload_grads=offload_grads), final_state())
+
+
+def test_zero_grad_warns_that_it_cannot_undo_backward():
+    model, optimizer = trained("backward")
+    model(tokens(2)).backward()
+    with pytest.warns(RuntimeWarning, match="cannot undo"):
+        optimizer.zero_grad()
 
 
 def test_copies_of_the_model_are_free_of_the_optimizer():

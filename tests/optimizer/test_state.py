@@ -5,12 +5,14 @@ import gc
 import io
 import threading
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise.schedule.pipeline import Pipeline
 from support.models import awkward, tokens, two_groups
 from support.training import assert_close, assert_identical, build, leaves, train
 
@@ -172,6 +174,27 @@ def test_moments_follow_a_model_that_is_converted():
     old = model.embed.weight.clone()
     train(model, optimizer, range(2, 3))
     assert not torch.equal(model.state_dict()["embed.weight"], old)
+    model.float()
+    with pytest.warns(UserWarning, match="without their fp32 master"):
+        optimizer.bind()
+
+
+def test_clearing_the_state_resets_the_optimizer():
+    model, optimizer = build(overlap="forward")
+    train(model, optimizer, range(2))
+    twin, fresh = build()
+    twin.load_state_dict(model.state_dict())
+    for group, other in zip(fresh.param_groups, optimizer.param_groups, strict=True):
+        group["lr"] = other["lr"]
+    optimizer.state.clear()
+    assert train(model, optimizer, range(3)) == train(twin, fresh, range(3))
+
+
+def test_binding_can_be_tried_again_after_running_out_of_memory(slow_lanes):
+    pair = build(storage=sw.Storage("cpu"))
+    with patch.object(Pipeline, "reserve", side_effect=torch.OutOfMemoryError):
+        pytest.raises(torch.OutOfMemoryError, pair[1].bind)
+    assert train(*pair, range(2)) == train(*build(), range(2))
 
 
 def test_the_first_forward_may_be_in_inference_mode(slow_lanes):
@@ -191,7 +214,9 @@ def test_bytes_a_parameter(dtype, offload_grads, size):
     assert optimizer.memory() == {"device": 0, "cpu": size * count}
     optimizer.bind()
     assert optimizer.memory() == {"device": 0, "cpu": size * count}
-    extents = [e for slot in optimizer.scheduler.slots.values() for e in slot.extents.values()]
+    extents = [
+        e for slot in optimizer.update_scheduler.slots.values() for e in slot.extents.values()
+    ]
     assert sum(arena.bytes.numel() for arena in {e.arena for e in extents}) < 1.01 * size * count
 
 
@@ -226,7 +251,9 @@ def test_deleting_the_optimizer_frees_its_state_threads_and_hooks(slow_lanes):
     threads = {t for t in threading.enumerate()}  # noqa: C416
     model, optimizer = build(storage=sw.Storage("cpu"), overlap="backward", offload_grads=True)
     train(model, optimizer, range(2))
-    arena = weakref.ref(next(iter(optimizer.scheduler.slots.values())).extents["exp_avg"].arena)
+    arena = weakref.ref(
+        next(iter(optimizer.update_scheduler.slots.values())).extents["exp_avg"].arena
+    )
     gc.disable()
     try:
         del optimizer

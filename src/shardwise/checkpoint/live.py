@@ -113,7 +113,7 @@ def picture_to_save(model: nn.Module, optimizer: Optimizer | None) -> Picture:
     """A picture of a whole step, in which every tensor has values."""
     check_types(model, optimizer)
     if optimizer is not None:
-        optimizer.scheduler.require_whole_step()
+        optimizer.update_scheduler.require_whole_step()
     picture = take_picture(model, optimizer)
     require_values(picture)
     return picture
@@ -155,8 +155,8 @@ def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> 
             )
         picture.groups.append({**group, "params": [names[id(p)] for p in group["params"]]})
     optimizer.bind()
-    optimizer.scheduler.drain()
-    for key, slot in optimizer.scheduler.slots.items():
+    optimizer.update_scheduler.drain()
+    for key, slot in optimizer.update_scheduler.slots.items():
         picture.slots[names[key]] = slot
         home = ("optimizer", "state", names[key])
         picture.tensors[*home, "step"] = LiveTensor.whole(step_tensor(slot))

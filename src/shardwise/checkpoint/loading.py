@@ -67,7 +67,7 @@ class _Load:
 
         home = matching.optimizer_prefix(stored)
         states = matching.saved_names(stored, (*home, "state")) if home is not None else {}
-        with optimizer.scheduler.overlooking_failure() if optimizer else nullcontext():
+        with optimizer.update_scheduler.overlooking_failure() if optimizer else nullcontext():
             if optimizer is not None:
                 # A parameter that is frozen just now keeps its state too.
                 names = parameter_names(model)
@@ -93,16 +93,16 @@ class _Load:
 
     def run(self) -> None:
         optimizer = self._optimizer
-        with optimizer.scheduler.replacing_state() if optimizer else nullcontext():
+        with optimizer.update_scheduler.replacing_state() if optimizer else nullcontext():
             in_threads(_Read.run, self._reads, lambda read: read.box.numel)
             torch.autograd.graph.increment_version(self._model.parameters())
             if self._computed:
                 self._model.load_state_dict(self._computed, strict=False)
             for name, slot in self._picture.slots.items():
-                slot.step = self._steps.get(name, 0)
-                for key, tensor in slot.state().items():
-                    if name not in self._steps and key != slot.extension:
-                        tensor.zero_()
+                if name in self._steps:
+                    slot.step = self._steps[name]
+                else:
+                    slot.reset()
         if optimizer is not None:
             # The state is in place already; this takes the groups, and runs the user's hooks.
             state_dict = optimizer.state_dict()
@@ -128,7 +128,7 @@ class _Load:
     def _plan_optimizer(
         self, optimizer: Optimizer, home: Address, states: dict[str, list[Address]]
     ) -> None:
-        stored, picture, rule = self._stored, self._picture, optimizer.scheduler.rule
+        stored, picture, rule = self._stored, self._picture, optimizer.update_scheduler.rule
         saved = stored.read_tree(stored.below((*home, "param_groups")), len(home) + 1)
         matching.check_groups(stored, saved, states, picture)
         try:

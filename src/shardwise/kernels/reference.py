@@ -5,6 +5,9 @@ import torch
 from shardwise.kernels.arguments import AdamWBatch, SquaresBatch
 from shardwise.kernels.master import join_master, split_master
 
+# A whole gradient in fp64 might not fit the device.
+_ELEMENTS_AT_ONCE = 1 << 22
+
 
 def adamw(batch: AdamWBatch) -> None:
     for weight, extension, grad, exp_avg, exp_avg_sq, c, guard in zip(*batch, strict=True):
@@ -29,5 +32,7 @@ def adamw(batch: AdamWBatch) -> None:
 
 def sum_squares(batch: SquaresBatch) -> None:
     for values, tile, out in zip(*batch, strict=True):
-        padded = torch.nn.functional.pad(values.view(-1).double(), (0, -values.numel() % tile))
-        out.copy_(padded.square_().view(-1, tile).sum(dim=1))
+        tiles = max(1, _ELEMENTS_AT_ONCE // tile)
+        for run, sums in zip(values.view(-1).split(tiles * tile), out.split(tiles), strict=True):
+            padded = torch.nn.functional.pad(run.double(), (0, -run.numel() % tile))
+            sums.copy_(padded.square_().view(-1, tile).sum(dim=1))

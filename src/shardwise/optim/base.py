@@ -1,5 +1,6 @@
 """What makes a rule a `torch.optim.Optimizer`."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from shardwise.optim.state_dict import check_state, export_slot, merge_groups
 from shardwise.parallel.internals import HANDLES_GRAD_SCALER
 from shardwise.schedule.hooks import WeakHook
+from shardwise.schedule.intake import evict_intakes
 from shardwise.schedule.rule import Rule
 from shardwise.schedule.scheduler import Scheduler
 from shardwise.schedule.settings import Overlap, Settings
@@ -71,7 +73,9 @@ class Optimizer(torch.optim.Optimizer):
     def _open(self, settings: Settings, model: nn.Module | None, options: Collection[str]) -> None:
         self._summaries: list[tuple[dict[str, Any], Slot]] = []
         own = weakref.proxy(self)
-        self.scheduler = Scheduler(self._rule, settings, model, lambda: own.param_groups, options)
+        self.update_scheduler = Scheduler(
+            self._rule, settings, model, lambda: own.param_groups, options
+        )
         # A scaler then announces itself, instead of failing to find any gradients.
         setattr(self, HANDLES_GRAD_SCALER, settings.takes_gradients_in_backward)
         if model is not None:
@@ -84,23 +88,34 @@ class Optimizer(torch.optim.Optimizer):
 
         It is measured with `max_grad_norm` or `overlap="backward"`, and is None otherwise.
         """
-        return self.scheduler.grad_norm
+        return self.update_scheduler.grad_norm
 
     def memory(self) -> dict[str, int]:
         """The bytes of state that this process holds, or will hold, on each tier."""
-        return self.scheduler.memory()
+        return self.update_scheduler.memory()
 
     def bind(self, frozen: Collection[Tensor] = ()) -> None:
         """Allocate the state and hook the model now. A forward or a step does so by itself.
 
         A parameter that needs no gradient gets state only if it is in `frozen`.
         """
-        if self.scheduler.bind(frozen):
+        if cleared := self._cleared_slots():
+            self.update_scheduler.require_whole_step()
+            for slot in cleared:
+                slot.reset()
+        if self.update_scheduler.bind(frozen) or cleared:
             self._summarize()
+
+    def detach(self) -> None:
+        """Leave gradients in `.grad` until this optimizer's next step, for another one to use.
+
+        Building another shardwise optimizer on the same parameters does this by itself.
+        """
+        evict_intakes(self.update_scheduler.slots)
 
     def synchronize(self) -> None:
         """Wait until weights and state are current, and raise any failure of a pending update."""
-        self.scheduler.synchronize()
+        self.update_scheduler.synchronize()
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -109,11 +124,11 @@ class Optimizer(torch.optim.Optimizer):
         With `overlap="backward"`, every micro-batch but the last needs this. Elsewhere it changes
         nothing, so one loop serves every mode.
         """
-        outer, self.scheduler.accumulating = self.scheduler.accumulating, True
+        outer, self.update_scheduler.accumulating = self.update_scheduler.accumulating, True
         try:
             yield
         finally:
-            self.scheduler.accumulating = outer
+            self.update_scheduler.accumulating = outer
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -125,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):
         if hasattr(self, "found_inf"):
             del self.found_inf
             raise RuntimeError(
-                f"a GradScaler cannot work with {self.scheduler.settings.mode}, which takes "
+                f"a GradScaler cannot work with {self.update_scheduler.settings.mode}, which takes "
                 "gradients before they are unscaled; train in bf16, or use overlap='forward'"
             )
         # Torch's distributed checkpoint asks for state by stepping at lr 0 with zero gradients.
@@ -137,14 +152,17 @@ class Optimizer(torch.optim.Optimizer):
         self.bind()
         try:
             with torch.no_grad():
-                self.scheduler.step(only_if_nonzero=may_be_probe)
+                self.update_scheduler.step(only_if_nonzero=may_be_probe)
         finally:
             for entry, slot in self._summaries:
                 entry["step"] = slot.step
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.scheduler.drop_offloaded_gradients()
+        if self.update_scheduler.is_mid_step:
+            message = "zero_grad() cannot undo the updates that overlap='backward' has started"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.update_scheduler.drop_offloaded_gradients()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -153,15 +171,16 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(f"{min(misplaced)} is for the whole optimizer, not for a group")
             self._rule.check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        evict_intakes(map(id, param_group["params"]))
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, the tensors are the live state and not copies. They stay on their tier."""
-        if self.scheduler.slots:
+        """As in torch, the tensors alias the live state, on its tier; only `step` is a copy."""
+        if self.update_scheduler.slots:
             self.bind()
-        self.scheduler.require_whole_step()
+        self.update_scheduler.require_whole_step()
 
         def fill(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-            slots = self.scheduler.slots
+            slots = self.update_scheduler.slots
             state_dict["state"] = {
                 key: export_slot(slots[id(param)])
                 for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True)
@@ -180,7 +199,7 @@ class Optimizer(torch.optim.Optimizer):
             if not given.keys() >= {"state", "param_groups"}:
                 raise ValueError("this is no optimizer state dict: it lacks state or param_groups")
             groups = merge_groups(self._rule, self.param_groups, given["param_groups"])
-            if given["state"] or self.scheduler.slots:
+            if given["state"] or self.update_scheduler.slots:
                 self._load_state(given)
             return {"state": {}, "param_groups": groups}
 
@@ -200,25 +219,31 @@ class Optimizer(torch.optim.Optimizer):
                 if given["state"].get(key)
             ]
         )
-        loads = check_state(self._rule, self.scheduler.slots, self.param_groups, given)
-        with self.scheduler.replacing_state():
+        loads = check_state(self._rule, self.update_scheduler.slots, self.param_groups, given)
+        with self.update_scheduler.replacing_state():
             for load in loads:
                 load.copy_in()
+
+    def _cleared_slots(self) -> list[Slot]:
+        """Deleting entries of `state` is the usual way to reset an optimizer."""
+        if len(self.state) >= len(self._summaries):
+            return []
+        return [slot for _, slot in self._summaries if slot.param not in self.state]
 
     def _summarize(self) -> None:
         # No tensors: frameworks move whatever they find here to the device.
         self.state.clear()
-        slots = self.scheduler.slots.values()
+        slots = self.update_scheduler.slots.values()
         for slot in slots:
             self.state[slot.param] = {"step": slot.step, **dict.fromkeys(slot.extents, slot.tier)}
         self._summaries = [(self.state[slot.param], slot) for slot in slots]
 
     def _before_forward(self, *_: Any) -> None:
         self.bind()
-        self.scheduler.before_forward()
+        self.update_scheduler.before_forward()
 
     def __getstate__(self) -> dict[str, Any]:
-        scheduler = self.scheduler
+        scheduler = self.update_scheduler
         opened = scheduler.settings, scheduler.model, scheduler.option_names
         return {
             **super().__getstate__(),

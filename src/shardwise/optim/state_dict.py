@@ -65,7 +65,7 @@ def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]])
             raise ValueError(
                 f"group {index} of the saved state has its parameters in another order"
             )
-        merged.append({**group, **other})
+        merged.append({**group, **other, **({"param_names": names} if names else {})})
         rule.check(merged[-1])
     return merged
 

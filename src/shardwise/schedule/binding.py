@@ -1,5 +1,6 @@
 """Giving parameters their slots, and following them when they are added, moved or replaced."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -112,6 +113,8 @@ class Binding:
         for request in requests:
             by_device[request.layout.local(request.param).device].append(request)
         created = [slot for item in by_device.items() for slot in self._create(*item)]
+        for pipeline in self.pipelines.values():
+            pipeline.reserve(_ring_bytes(pipeline, [*kept, *created]))
         self.slots = {id(slot.param): slot for slot in (*kept, *created)}
         self._at_position = {
             position: self.slots[id(param)]
@@ -120,8 +123,6 @@ class Binding:
         }
         for (group, _), slot in self._at_position.items():
             slot.group = group
-        for pipeline in self.pipelines.values():
-            pipeline.reserve(self._ring_bytes(pipeline))
 
     def _survey(
         self, groups: Groups, also: Collection[int] = ()
@@ -251,16 +252,17 @@ class Binding:
                 _carry_over(request.replaces, slot)
             yield slot
 
-    def _ring_bytes(self, pipeline: Pipeline) -> int:
-        sizes = [
-            piece.nbytes
-            for slot in self.slots.values()
-            if slot.pipeline is pipeline and (slot.streamed or slot.grad_sum)
-            for piece in slot.pieces
-        ]
-        if not (sizes and pipeline.engine.is_accelerator):
-            return 0
-        return min(sum(sizes), max(_RING_CHUNKS * slots.CHUNK_BYTES, 2 * max(sizes)))
+
+def _ring_bytes(pipeline: Pipeline, bound: Sequence[Slot]) -> int:
+    sizes = [
+        piece.nbytes
+        for slot in bound
+        if slot.pipeline is pipeline and (slot.streamed or slot.grad_sum)
+        for piece in slot.pieces
+    ]
+    if not (sizes and pipeline.engine.is_accelerator):
+        return 0
+    return min(sum(sizes), max(_RING_CHUNKS * slots.CHUNK_BYTES, 2 * max(sizes)))
 
 
 def _carry_over(old: Slot, new: Slot) -> None:
@@ -269,3 +271,6 @@ def _carry_over(old: Slot, new: Slot) -> None:
     for name, tensor in new.state().items():
         if name in before:
             tensor.copy_(before[name])
+    if old.extension not in (None, new.extension):
+        message = "parameters changed dtype, so training goes on without their fp32 master weights"
+        warnings.warn(message, stacklevel=2)

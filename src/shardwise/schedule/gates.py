@@ -2,12 +2,13 @@
 
 A module waits for every parameter below it, because it may read any of them directly, except those
 of blocks, which wait for their own. Nothing is taken on trust: a block counts only if its hook
-fired during the last step, and so does the model itself.
+fired in a training forward of the last step, and so does the model itself.
 """
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -30,6 +31,7 @@ class Gates:
         inside = {slot for own in self._own.values() for slot in own}
         self._outside = [slot for slot in slots.values() if slot not in inside]
         self._blocks = set(find_blocks(model))
+        self._is_training = False
         self._called: set[nn.Module] = set()
         self._trusted: set[nn.Module] = set()
         self._needs: dict[nn.Module, list[Slot]] = {}
@@ -51,13 +53,16 @@ class Gates:
                 self.handles.append(module.register_forward_pre_hook(hook, prepend=True))
 
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if module in self._blocks or module is self._model:
+        if module is self._model:
+            # An evaluation says nothing about how training calls the model.
+            self._is_training = torch.is_grad_enabled()
+        if self._is_training and (module in self._blocks or module is self._model):
             self._called.add(module)
         self._hold(self._needs.get(module, ()))
 
     def end_step(self) -> None:
         """Wait now for the weights that no hook can be relied on to wait for."""
-        called, self._called = self._called, set()
+        called, self._called, self._is_training = self._called, set(), False
         if called != self._trusted:
             self._trusted = called
             self._survey(self._model)

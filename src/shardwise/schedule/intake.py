@@ -1,6 +1,6 @@
 """Getting hold of each gradient during backward, as soon as it is final on every rank."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from shardwise.parallel.ddp import relay_of
 from shardwise.parallel.internals import after_backward
 from shardwise.parallel.layout import is_dtensor
 from shardwise.schedule.hooks import WeakHook
-from shardwise.schedule.slots import Slot
+from shardwise.schedule.slots import Slot, sparse_gradient_error
 
 #: Is offered gradients, and says whether it took them.
 Taker = Callable[[Sequence[tuple[Slot, Tensor]]], bool]
@@ -20,19 +20,25 @@ Taker = Callable[[Sequence[tuple[Slot, Tensor]]], bool]
 _intakes: WeakValueDictionary[int, "Intake"] = WeakValueDictionary()  # by parameter `id`
 
 
-def evict_intakes(slots: Mapping[int, Slot]) -> None:
+def evict_intakes(param_ids: Iterable[int]) -> None:
     """An older optimizer of these parameters must not snatch a newer one's gradients."""
-    for intake in {_intakes.get(key) for key in slots}:
+    for intake in {_intakes.get(key) for key in param_ids}:
         if intake:
             intake.close()
 
 
 class Intake:
     def __init__(self, model: nn.Module, slots: Mapping[int, Slot], take: Taker, mode: str) -> None:
+        self.is_closed = False
         self._slots = slots
         self._take = take
         self.handles: list[RemovableHandle] = []
         self._taken_from_buckets: set[Slot] = set()
+
+        for module in model.modules():  # now, and not after later layers have been updated
+            is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+            if is_sparse and (slot := slots.get(id(module.weight))):
+                raise sparse_gradient_error(slot.name)
 
         wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         bucketed = {id(param) for wrapper in wrappers for param in wrapper.parameters()}
@@ -59,6 +65,7 @@ class Intake:
         return any(slot.param.requires_grad for slot in self._frozen)
 
     def close(self) -> None:
+        self.is_closed = True
         for handle in self.handles:
             handle.remove()
 

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from shardwise.kernels.threads import THREAD_PREFIX
 
@@ -119,9 +118,6 @@ class Engine:
         """Whatever the caller does next comes after `event`."""
         event.synchronize()
 
-    def keep_for_caller(self, tensor: Tensor) -> None:
-        """Keep the memory of `tensor` from being reused until the caller is done with it."""
-
 
 class CudaEngine(Engine):
     is_accelerator = True
@@ -137,9 +133,6 @@ class CudaEngine(Engine):
 
     def hold_caller(self, event: Event) -> None:
         torch.cuda.current_stream(self.device).wait_event(event)  # type: ignore[arg-type]
-
-    def keep_for_caller(self, tensor: Tensor) -> None:
-        tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
 def engine_for(device: torch.device) -> Engine:

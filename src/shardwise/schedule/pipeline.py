@@ -104,6 +104,8 @@ class Pipeline:
 
     def submit(self, job: Job) -> None:
         """Start a job, which comes after everything that the caller has done so far."""
+        if not self._dispatcher.is_alive():
+            raise RuntimeError("this optimizer's threads did not survive a fork; build a new one")
         if self.engine.is_accelerator and not job.staging.nbytes:
             # The caller's stream is asynchronous already, and frees gradients the soonest.
             self._run_on_caller(job)

@@ -19,6 +19,7 @@ from shardwise.parallel.fsdp import drop_stale_copies
 from shardwise.schedule import phases, slots
 from shardwise.schedule.batch import Batch
 from shardwise.schedule.binding import Binding, Groups
+from shardwise.schedule.early import EarlyUpdates
 from shardwise.schedule.gates import Gates
 from shardwise.schedule.intake import Intake, evict_intakes
 from shardwise.schedule.pipeline import Job
@@ -47,10 +48,10 @@ class Scheduler:
         self.rule = rule
         self.settings = settings
         self.model = model
+        self.option_names = tuple(option_names)
         self.grad_norm: Tensor | None = None
         self.accumulating = False
         self._groups = groups
-        self.option_names = tuple(option_names)
         self._binding = Binding(rule, settings, model)
         self._failure = self._binding.failure
         self._sharing = Sharing(self._failure)
@@ -58,17 +59,19 @@ class Scheduler:
         self._intake: Intake | None = None
         self._hooks: list[RemovableHandle] = []
 
-        # Autograd has a thread for each device.
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # autograd has a thread for each device
         self._offloading: deque[Job] = deque()
-        self._started: dict[Slot, Tensor] = {}  # by backward since the last step, with guards
-        self._started_options: list[Options] = []
+        self._early = EarlyUpdates(rule)
 
         weakref.finalize(self, _shut_down, self._binding, self._sharing, self._hooks, os.getpid())
 
     @property
     def slots(self) -> dict[int, Slot]:
         return self._binding.slots
+
+    @property
+    def is_mid_step(self) -> bool:
+        return bool(self._early.slots)
 
     def memory(self) -> dict[str, int]:
         return self._binding.memory(self._groups())
@@ -82,16 +85,18 @@ class Scheduler:
         wanted = {id(param) for param in also} - self.slots.keys() if also else set()
         if not wanted and self._binding.is_current(groups) and not self._hooks_are_missing():
             return False
-        if self._started or any(slot.has_grad_sum for slot in self.slots.values()):
-            raise RuntimeError(
-                f"parameters were added, moved or replaced between backward and step(), but with "
-                f"{self.settings.mode} their gradients are already in use; do it after step()"
-            )
         self.drain()
+        in_use = {slot for slot in self.slots.values() if slot.has_grad_sum} | self._early.slots
         # The first forward may be an evaluation, and state must outlive it.
         with torch.inference_mode(False), torch.no_grad():
             self._binding.refresh(groups, wanted)
         self._install_hooks()
+        if lost := in_use.difference(self.slots.values()):
+            with self._updating():
+                raise RuntimeError(
+                    f"{min(slot.name for slot in lost)} was converted or replaced between backward "
+                    f"and step(), when {self.settings.mode} had already taken its gradient"
+                )
         return True
 
     def before_forward(self) -> None:
@@ -100,32 +105,21 @@ class Scheduler:
 
     def step(self, *, only_if_nonzero: bool = False) -> None:
         """With `only_if_nonzero`, gradients that are all zero make no step."""
+        self._sharing.wait()
         self._failure.check()
         options = self._read_options()
         changed = self._describe_change(options)
-        self._sharing.wait()
-        batch = self._collect(self._started_options or options)
+        batch = self._collect([*self._early.options, *options[len(self._early.options) :]])
         if (
             only_if_nonzero
-            and not self._started
+            and not self.is_mid_step
             and phases.measure(self.rule, batch, norm=True, guards=False) == 0
         ):
             self.drop_offloaded_gradients()
             return
 
-        updated, trouble = batch.slots, None
-        if self.settings.overlap == "backward":
-            with self._updating():
-                self._start_guarded(batch)
-                updated, trouble = self._settle_guarded()
-        elif (grad_scale := self._measure(batch)) is None:
-            updated, trouble = (
-                [],
-                f"the gradient norm is {self.grad_norm}, so this step was skipped",
-            )
-        else:
-            with self._updating():
-                phases.apply(self.rule, batch, grad_scale)
+        update = self._update_guarded if self.settings.overlap == "backward" else self._update
+        updated, trouble = update(batch)
         with self._updating():
             for slot in updated:
                 slot.step += 1
@@ -144,7 +138,7 @@ class Scheduler:
     def drop_offloaded_gradients(self) -> None:
         if self.settings.offload_grads:
             for slot in self.slots.values():
-                slot.has_grad_sum = False
+                slot.has_grad_sum &= slot in self._early.slots
 
     def synchronize(self) -> None:
         self.drain()
@@ -153,7 +147,7 @@ class Scheduler:
     def require_whole_step(self) -> None:
         """Wait for pending work, and refuse to show the state of half a step."""
         self.synchronize()
-        if self._started:
+        if self.is_mid_step:
             raise RuntimeError(
                 "overlap='backward' has begun this step's updates; call step() before saving"
             )
@@ -178,7 +172,7 @@ class Scheduler:
         """Around overwriting all the state, which ends any failure and any step in progress."""
         self.drain()
         self._failure.clear()
-        self._started, self._started_options = {}, []
+        self._early = EarlyUpdates(self.rule)
         self.drop_offloaded_gradients()
         with self._updating(), torch.no_grad():
             yield
@@ -193,10 +187,9 @@ class Scheduler:
         while self._hooks:
             self._hooks.pop().remove()
         evict_intakes(self.slots)
-        if self.model is not None:
-            drop_stale_copies(self.model)
-        if self.model is None or not self.settings.needs_model:
+        if self.model is None:
             return
+        drop_stale_copies(self.model)
         if self.settings.takes_gradients_in_backward:
             # A weak method: with no cycle, deleting the optimizer frees its state at once.
             take = weakref.WeakMethod(self._take)
@@ -207,15 +200,16 @@ class Scheduler:
                 self.settings.mode,
             )
             self._hooks += self._intake.handles
-        self._gates = Gates(self.model, self.slots, self._failure)
-        self._hooks += self._gates.handles
+        if self.settings.needs_model:
+            self._gates = Gates(self.model, self.slots, self._failure)
+            self._hooks += self._gates.handles
 
     def _read_options(self) -> list[Options]:
         """A copy, because the user may change a group while its update is still running."""
         return [{name: _plain(g[name]) for name in self.option_names} for g in self._groups()]
 
     def _describe_change(self, options: Sequence[Options]) -> str | None:
-        for index, (old, new) in enumerate(zip(self._started_options, options, strict=False)):
+        for index, (old, new) in enumerate(zip(self._early.options, options, strict=False)):
             for name in self.option_names:
                 if old[name] != new[name]:
                     return f"param_groups[{index}][{name!r}]"
@@ -237,7 +231,7 @@ class Scheduler:
         return batch
 
     def _accept(self, slot: Slot, grad: Tensor) -> Tensor:
-        if slot in self._started:
+        if slot in self._early.slots:
             raise RuntimeError(
                 f"{slot.name} got a second gradient after overlap='backward' had updated it; run "
                 "every micro-batch but the last under `with optimizer.accumulate():`, and use "
@@ -246,25 +240,29 @@ class Scheduler:
         return slot.local_gradient(grad)
 
     def _take(self, offered: Sequence[tuple[Slot, Tensor]]) -> bool:
+        """Called during backward. False leaves the gradients to add up in `.grad`."""
         updates_now = self.settings.overlap == "backward" and not self.accumulating
+        offloads, early = self.settings.offload_grads, self._early
         with self._lock, torch.no_grad():
             self._sharing.wait()
             self._failure.check()
-            if updates_now and not self._started_options:
-                self._started_options = self._read_options()
+            if updates_now and not early.options:
+                early.options = self._read_options()
             batch = Batch()
             for slot, grad in offered:
                 # FSDP2 may move its shards during the first forward, just after they were bound.
                 if not slot.follow_parameter():
                     raise RuntimeError(f"{slot.name} was converted between forward and backward")
-                options = self._started_options[slot.group] if updates_now else {}
-                batch.add(slot, self._accept(slot, grad), Update(options, slot.step + 1))
-            if self.settings.offload_grads:
+                local = self._accept(slot, grad)
+                options = early.options[slot.group] if updates_now else {}
+                batch.add(slot, local, Update(options, slot.step + 1))
+            if offloads:
                 self._offload(batch)
             if updates_now:
+                lags = offloads and batch.slots[0].pipeline.engine.is_accelerator
                 with self._updating():
-                    self._start_guarded(batch)
-        return updates_now or self.settings.offload_grads
+                    early.offer(batch, _BACKLOG * slots.CHUNK_BYTES if lags else 0)
+        return updates_now or offloads
 
     def _offload(self, batch: Batch) -> None:
         with self._updating():
@@ -275,35 +273,30 @@ class Scheduler:
         ):
             self._offloading.popleft().wait_for_state()
 
-    def _measure(self, batch: Batch) -> float | None:
-        """Measure and reduce. Returns the clipping factor, or None to skip the step."""
-        limit = self.settings.max_grad_norm
+    def _update(self, batch: Batch) -> tuple[list[Slot], str | None]:
+        """Returns the slots whose updates have started, and a warning if some were skipped."""
+        limit, grad_scale = self.settings.max_grad_norm, 1.0
         squares = phases.measure(self.rule, batch, norm=limit is not None, guards=False)
         self._failure.check()
-        if limit is None or squares is None:
-            return 1.0
+        if limit is not None and squares is not None:
+            self.grad_norm = squares.sqrt().float()
+            if not math.isfinite(norm := self.grad_norm.item()):
+                return [], f"the gradient norm is {norm}, so this step was skipped"
+            grad_scale = min(1.0, limit / (norm + _CLIP_EPS))
+        with self._updating():
+            phases.apply(self.rule, batch, grad_scale)
+        return batch.slots, None
+
+    def _update_guarded(self, batch: Batch) -> tuple[list[Slot], str | None]:
+        """The same, for what backward has started and what it left."""
+        with self._updating():
+            early, self._early = self._early, EarlyUpdates(self.rule)
+            early.start(batch)
+            squares, updated, skipped = early.settle()
         self.grad_norm = squares.sqrt().float()
-        norm = self.grad_norm.item()
-        return min(1.0, limit / (norm + _CLIP_EPS)) if math.isfinite(norm) else None
-
-    def _start_guarded(self, batch: Batch) -> None:
-        phases.measure(self.rule, batch, norm=False, guards=True)
-        phases.apply(self.rule, batch)
-        for slot, _, update in batch:
-            assert update.guard is not None
-            slot.has_grad_sum = False
-            self._started[slot] = update.guard
-
-    def _settle_guarded(self) -> tuple[list[Slot], str | None]:
-        """The slots that were updated, and a warning if their guards left any others alone."""
-        started, self._started, self._started_options = self._started, {}, []
-        squares = phases.to_host(list(started.values()))
-        self.grad_norm = squares.sum().sqrt().float()
-        finite = dict(zip(started, squares.isfinite().tolist(), strict=True))
-        skipped = [slot.name for slot in started if not finite[slot]]
-        names = ", ".join(skipped[:3]) + (f" and {len(skipped) - 3} more" if skipped[3:] else "")
-        trouble = f"the gradient of {names} is not finite, so it was not updated"
-        return [slot for slot in started if finite[slot]], trouble if skipped else None
+        names = ", ".join(slot.name for slot in skipped[:3])
+        names += f" and {len(skipped) - 3} more" if skipped[3:] else ""
+        return updated, names and f"the gradient of {names} is not finite, so it was not updated"
 
     def _release_gradients(self, batch: Batch) -> None:
         self.drop_offloaded_gradients()
@@ -312,12 +305,21 @@ class Scheduler:
                 slot.param.grad = None
 
     def _wait_unless_gated(self) -> None:
-        if self.settings.overlap is not None and self._gates:
-            self._gates.end_step()
-            return
-        for slot in self.slots.values():
-            slot.hold_caller()
+        try:
+            if self.settings.overlap and self._gates:
+                self._gates.end_step()
+            else:
+                for slot in self.slots.values():
+                    slot.hold_caller()
+        except KeyboardInterrupt:
+            # Whoever catches this may well save the weights, so they must be those of a whole step.
+            with self._updating():
+                self.drain()
+            raise
         self._failure.check()
+        if self._intake and self._intake.is_closed:  # it was evicted, but is still in use
+            self.drain()
+            self._install_hooks()
 
     @contextmanager
     def _updating(self) -> Iterator[None]:

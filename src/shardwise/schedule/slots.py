@@ -34,6 +34,13 @@ def row_width(shape: torch.Size) -> int:
     return max(1, math.prod(shape[first:]))
 
 
+def sparse_gradient_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} has a sparse gradient, which shardwise does not support; "
+        "build its module with sparse=False"
+    )
+
+
 def _tile_elements(width: int) -> int:
     # A multiple of 16 elements keeps every piece aligned for vector loads.
     unit = math.lcm(width, 16) if width <= _WIDEST_ROW else width
@@ -141,6 +148,13 @@ class Slot:
         shape = self.layout.local_shape
         return {name: extent.tensor().view(shape) for name, extent in self.extents.items()}
 
+    def reset(self) -> None:
+        """As if it had never been stepped. The master weight stays."""
+        self.step = 0
+        for name, tensor in self.state().items():
+            if name != self.extension:
+                tensor.zero_()
+
     def portable_state(self) -> dict[str, Tensor]:
         """The same, with each int16 as two bytes: neither gloo nor NCCL can send that type."""
         return {
@@ -151,10 +165,7 @@ class Slot:
     def local_gradient(self, grad: Tensor) -> Tensor:
         """This rank's rows of `grad`, fit to be handed to a kernel by address."""
         if grad.layout is not torch.strided:
-            raise RuntimeError(
-                f"{self.name} has a sparse gradient, which shardwise does not support; "
-                "build its module with sparse=False"
-            )
+            raise sparse_gradient_error(self.name)
         if self.layout.sharding:
             grad = self.layout.local(grad)
         if (

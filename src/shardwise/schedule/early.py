@@ -1,0 +1,53 @@
+"""The updates that `overlap="backward"` starts before `step()`."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shardwise.schedule import phases
+from shardwise.schedule.batch import Batch
+from shardwise.schedule.rule import Options, Rule
+from shardwise.schedule.slots import Slot
+
+
+class EarlyUpdates:
+    """Nothing waits for a gradient's norm: the kernel checks it, and `settle` reads it later."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self.options: Sequence[Options] = ()  # each group's, when the first gradient came
+        self.slots: set[Slot] = set()  # whose gradients for this step are final
+        self._guards: dict[Slot, Tensor] = {}
+        self._waiting: deque[tuple[Batch, int]] = deque()
+        self._waiting_bytes = 0
+
+    def offer(self, batch: Batch, lag_bytes: int = 0) -> None:
+        """Start the batch once `lag_bytes` of later gradients have come.
+
+        An offloaded gradient has no norm until it has left, and waiting for that would stall
+        backward. The lag is in logical bytes, so that all ranks keep to one order of collectives.
+        """
+        self.slots.update(batch.slots)
+        nbytes = sum(slot.param.numel() * slot.dtype.itemsize for slot in batch.slots)
+        self._waiting.append((batch, nbytes))
+        self._waiting_bytes += nbytes
+        while self._waiting and self._waiting_bytes - self._waiting[0][1] >= lag_bytes:
+            oldest, nbytes = self._waiting.popleft()
+            self._waiting_bytes -= nbytes
+            self.start(oldest)
+
+    def start(self, batch: Batch) -> None:
+        phases.measure(self._rule, batch, norm=False, guards=True)
+        phases.apply(self._rule, batch)
+        for slot, _, update in batch:
+            assert update.guard is not None
+            slot.has_grad_sum = False
+            self._guards[slot] = update.guard
+
+    def settle(self) -> tuple[Tensor, list[Slot], list[Slot]]:
+        """The sum of all squares, the slots that were updated, and those that were left alone."""
+        squares = phases.to_host(list(self._guards.values()))
+        finite = dict(zip(self._guards, squares.isfinite().tolist(), strict=True))
+        updated = [slot for slot in finite if finite[slot]]
+        return squares.sum(), updated, [slot for slot in finite if not finite[slot]]
