@@ -2,17 +2,31 @@
 
 import itertools
 import json
+import os
 import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from shardwise.cli import main
+
+_CPU_RANKS_ON_LOOPBACK = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +72,13 @@ def model_dir(tmp_path_factory, documents):
     return folder
 
 
+@pytest.fixture(scope="session")
+def dropout_model(tmp_path_factory, model_dir):
+    folder = shutil.copytree(model_dir, tmp_path_factory.mktemp("dropout") / "model")
+    LlamaConfig.from_pretrained(folder, attention_dropout=0.3).save_pretrained(folder)
+    return folder
+
+
 @dataclass
 class Outcome:
     status: int
@@ -76,6 +97,10 @@ class Outcome:
         return load_file(self.out / "model.safetensors")
 
     @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.out.glob("checkpoints/step-*"))
+
+    @property
     def error(self):
         """The one line of a failure."""
         assert self.status != 0
@@ -85,11 +110,11 @@ class Outcome:
 
 
 @pytest.fixture
-def finetune(model_dir, data_file, tmp_path, capsys):
-    """Runs the command in this process. Keywords are flags, and None removes a usual one."""
+def command_line(model_dir, data_file, tmp_path):
+    """Gives arguments, and their `--out`. Keywords are flags, and None removes a usual one."""
     numbers = itertools.count()
 
-    def run(*switches, **flags):
+    def build(*switches, **flags):
         usual = {"steps": 4, "seq_len": 16, "batch_size": 4, "lr": 1e-2, "dtype": "float32"}
         paths = {"model": model_dir, "data": data_file, "out": tmp_path / f"out-{next(numbers)}"}
         flags = usual | paths | flags
@@ -98,8 +123,75 @@ def finetune(model_dir, data_file, tmp_path, capsys):
             for name, value in flags.items()
             if value is not None
         ]
-        capsys.readouterr()
-        status = main(["finetune", *arguments, *switches])
-        return Outcome(status, *capsys.readouterr(), flags["out"])
+        return ["finetune", *arguments, *switches], flags["out"]
 
-    return run
+    return build
+
+
+@pytest.fixture
+def finetune(command_line, capsys, monkeypatch):
+    """Runs the command in this process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    had_group = dist.is_initialized()
+
+    def run(*switches, **flags):
+        arguments, out = command_line(*switches, **flags)
+        capsys.readouterr()
+        return Outcome(main(arguments), *capsys.readouterr(), out)
+
+    yield run
+    if dist.is_initialized() and not had_group:  # --stage starts one
+        dist.destroy_process_group()
+
+
+class Launch:
+    """The command under a real torchrun."""
+
+    def __init__(self, ranks, arguments, out):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        self._out, self._shown, self._errors = out, "", out.with_name(f"errors-{port}")
+        with self._errors.open("w") as errors:
+            self.process = subprocess.Popen(
+                [*launcher, *address, "-m", "shardwise", *arguments],
+                env=os.environ | _CPU_RANKS_ON_LOOPBACK,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+
+    def read_until(self, text):
+        while text not in self._shown:
+            line = self.process.stdout.readline()
+            assert line, self._errors.read_text()
+            self._shown += line
+
+    def rank_pids(self):
+        pid = self.process.pid
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+    def finish(self):
+        with self.process.stdout as rest:
+            self._shown += rest.read()
+        return Outcome(self.process.wait(), self._shown, self._errors.read_text(), self._out)
+
+    def kill(self):
+        if self.process.poll() is None:
+            for pid in (*self.rank_pids(), self.process.pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def torchrun(command_line):
+    launches = []
+
+    def start(ranks, *switches, **flags):
+        launches.append(Launch(ranks, *command_line(*switches, **flags)))
+        return launches[-1]
+
+    yield start
+    for launch in launches:
+        launch.kill()

@@ -55,6 +55,18 @@ def test_a_batch_depends_only_on_seed_and_step():
     assert order[:10] != order[10:]
 
 
+@pytest.mark.parametrize(("rows", "ranks"), [(1, 1), (2, 3), (5, 2), (7, 3), (9, 8)])
+@pytest.mark.parametrize("size", [1, 2, 9])
+def test_ranks_share_a_batch_in_equally_many_passes(rows, ranks, size):
+    batch = Sequences(np.arange(41, dtype=np.int32), seq_len=4).batch_for_step(0, rows, seed=0)
+    dealt = [batch.deal(size, rank, ranks) for rank in range(ranks)]
+    assert len(set(map(len, dealt))) == 1
+    parts = [part for own in dealt for part in own]
+    assert all(1 <= len(part.inputs) <= size for part in parts)
+    real = [row for part in parts if part.token_count for row in part.targets.tolist()]
+    assert real == batch.targets.tolist()
+
+
 def test_default_lengths_follow_the_model_and_the_data():
     assert packed(100_000).train.seq_len == 1024
     assert packed(100_000, context_length=200).train.seq_len == 200

@@ -11,13 +11,19 @@ from shardwise.finetune.placement import (
     Placement,
     choose_dtype,
     choose_placement,
+    choose_stage,
     require_gpu_memory,
     resident_bytes,
 )
 
 GB = 10**9
 THREE_BILLION = Footprint(
-    weights=6 * GB, state=30 * GB, activations=6_000_000, checkpointed_activations=800_000
+    weights=6 * GB,
+    gradients=6 * GB,
+    state=30 * GB,
+    activations=6_000_000,
+    checkpointed_activations=800_000,
+    gathered=GB,
 )
 
 
@@ -25,8 +31,8 @@ def options(**flags):
     return Options("model", Path("data"), Path("out"), **flags)
 
 
-def machine(gigabytes, has_gpu=True, fast_bfloat16=True):
-    return Machine("test", has_gpu, gigabytes * GB, fast_bfloat16)
+def machine(gigabytes, has_gpu=True, fast_bfloat16=True, ranks=1):
+    return Machine("test", has_gpu, gigabytes * GB, fast_bfloat16, ranks)
 
 
 def place(gigabytes, has_gpu=True, **flags):
@@ -72,6 +78,23 @@ def test_the_defaults_fit_the_gpu(gigabytes):
 def test_a_cpu_has_nowhere_to_offload_to():
     assert place(100, has_gpu=False) == Placement(Tier.DEVICE, 0, Overlap.NONE, False, 1, False)
     assert place(45, has_gpu=False) == Placement(Tier.DEVICE, 0, Overlap.NONE, False, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "ranks", "given", "stage"),
+    [(24, 1, None, None), (24, 1, 2, 2), (80, 8, None, 0), (40, 8, None, 1), (24, 8, None, 3)],
+)
+def test_the_stage_rises_as_memory_shrinks(gigabytes, ranks, given, stage):
+    gpus = machine(gigabytes, ranks=ranks)
+    assert choose_stage(gpus, THREE_BILLION, 1024, options(stage=given)) == stage
+
+
+def test_a_rank_is_sized_for_its_share_of_the_model_and_the_batch():
+    shares = [THREE_BILLION.on_one_rank(stage, ranks=3) for stage in range(4)]
+    sizes = [(own.weights / GB, own.gradients / GB, own.state / GB) for own in shares]
+    assert sizes == [(6, 6, 30), (6, 6, 10), (8, 2, 10), (2, 2, 10)]
+    placement = choose_placement(machine(24, ranks=3), shares[3], 1024, options())
+    assert placement == Placement(Tier.DEVICE, 0, Overlap.NONE, False, 3, True)
 
 
 def test_given_options_win():

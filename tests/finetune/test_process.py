@@ -7,6 +7,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
+from support.processes import finish, start_python
+
 
 def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -30,7 +34,7 @@ def test_a_missing_extra_gives_the_install_command():
     assert "pip install '.[finetune]'" in line
 
 
-def test_ctrl_c_under_the_progress_bar_leaves_nothing(model_dir, data_file, tmp_path):
+def test_ctrl_c_under_the_progress_bar_saves_the_run(model_dir, data_file, tmp_path):
     screen, terminal = pty.openpty()
     flags = ["--steps", "1000000", "--tier", "cpu", "--overlap", "forward", "--seq-len", "16"]
     paths = ["--model", model_dir, "--data", data_file, "--out", tmp_path / "out"]
@@ -58,4 +62,34 @@ def test_ctrl_c_under_the_progress_bar_leaves_nothing(model_dir, data_file, tmp_
     assert b"interrupted" in shown
     assert b"Traceback" not in shown
     assert b"\x1b[?25h" in shown, "the cursor should be shown again"
-    assert list(tmp_path.iterdir()) == []
+    assert b"--resume" in shown
+    assert len(list(tmp_path.glob("out/checkpoints/step-*/manifest.json"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("launcher", "second"), [({}, "SIGINT"), ({"TORCHELASTIC_RUN_ID": "run"}, "SIGTERM")]
+)
+def test_a_second_ctrl_c_leaves_at_once_but_an_echo_does_not(launcher, second):
+    process = start_python(
+        """
+        import signal, sys, time
+        from shardwise.finetune.signals import deferring_signals
+
+        class Printer:
+            def note(self, topic, text): print(topic, flush=True)
+            def close(self): print("closed", flush=True)
+
+        with deferring_signals(Printer()) as request:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+            while not request.cause:
+                time.sleep(0.01)
+            time.sleep(1.5)
+            print("alive", flush=True)
+            signal.raise_signal(signal.Signals[sys.argv[1]])
+            time.sleep(1000)
+        """,
+        second,
+        **launcher,
+    )
+    assert finish(process) == (130, "stopping\nalive\nclosed\n", "")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, OPTConfig
 
 
 def assert_refused(outcome, cause):
@@ -34,6 +34,10 @@ def model_copy(model_dir, tmp_path):
         ({"overlap": "backward"}, "--max-grad-norm 0"),
         ({"tier": "device", "device_budget": "1GiB"}, "needs --tier cpu"),
         ({"device_budget": "plenty"}, "--device-budget"),
+        ({"stage": 4}, "--stage must be at least 0 and below 4"),
+        ({"save_every": 0}, "--save-every must be at least 1"),
+        ({"keep": 0}, "--keep must be at least 1"),
+        ({"resume_from": "absent"}, "absent is not a checkpoint"),
         ({"seq_len": 65}, "limit of 64"),
         ({"batch_size": 500}, "too little data"),
         ({"data": "absent.txt"}, "absent.txt: no such file"),
@@ -53,11 +57,6 @@ def test_wrong_options(finetune, flags, cause):
 def test_bad_data(finetune, tmp_path, content, cause):
     (tmp_path / "bad.jsonl").write_text(content)
     assert_refused(finetune(data=tmp_path / "bad.jsonl"), cause)
-
-
-def test_several_processes(finetune, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert_refused(finetune(), "one process")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +90,11 @@ def test_a_missing_weight_is_not_replaced_by_noise(finetune, model_copy):
     kept = {name: weight.clone() for name, weight in weights.items() if name != "model.norm.weight"}
     save_file(kept, model_copy / "model.safetensors")
     assert_refused(finetune(model=model_copy), "model.norm.weight")
+
+
+def test_blocks_skipped_at_random_cannot_be_sharded(finetune, model_copy):
+    OPTConfig(num_hidden_layers=2, layerdrop=0.1).save_pretrained(model_copy)
+    assert_refused(finetune(model=model_copy, stage=3), "layerdrop")
 
 
 def test_output_under_a_file(finetune, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from shardwise.cli.failure import fail
 from shardwise.cli.finetune import finetune
 
 _FAILED = 1
@@ -32,17 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = app(arguments or ["--help"], prog_name="shardwise", standalone_mode=False)
     except _UsageError as error:
-        _print_error(error.format_message())
-        return _MISUSED
+        return fail(_MISUSED, _error_line(error.format_message()))
     except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         if os.environ.get("SHARDWISE_TRACEBACK") == "1":
             raise
-        _print_error(str(error) or type(error).__name__)
-        return _FAILED
-    if status == _INTERRUPTED:
-        print("interrupted", file=sys.stderr)
-    return int(status or 0)
+        return fail(_FAILED, _error_line(str(error) or type(error).__name__))
+    return fail(status, "interrupted" if status == _INTERRUPTED else None) if status else 0
 
 
-def _print_error(message: str) -> None:
-    print("error:", " ".join(message.split()), file=sys.stderr)
+def _error_line(message: str) -> str:
+    return " ".join(["error:", *message.split()])

@@ -1,9 +1,10 @@
-"""A run's progress: a live bar on a terminal, plain lines anywhere else."""
+"""A run's progress: a live bar on a terminal, plain lines anywhere else. Rank 0 shows it."""
 
 import math
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from contextlib import closing
 from datetime import timedelta
 
 import transformers
@@ -19,29 +20,38 @@ from shardwise.storage.sizes import format_bytes
 _MAX_STEP_LINES = 100
 
 
-@contextmanager
-def open_display() -> Iterator[Reporter]:
+def open_display() -> closing[Reporter]:
     # The faults that transformers logs as tables reach the user as errors of our own.
     transformers.logging.set_verbosity_error()
-    if not sys.stdout.isatty():
-        transformers.logging.disable_progress_bar()
-        yield _PlainLines()
-        return
-    bar = _LiveBar()
-    try:
-        yield bar
-    finally:
-        bar.close()
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and sys.stdout.isatty():
+        return closing(_LiveBar())
+    transformers.logging.disable_progress_bar()
+    if is_first_rank:
+        return closing(_PlainLines())
+    warnings.simplefilter("ignore")
+    return closing(_Silence())
 
 
-class _PlainLines:
+class _Silence:
     def note(self, topic: str, text: str) -> None:
-        print(_note_line(topic, text), flush=True)
+        pass
+
+    def step(self, report: StepReport) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _PlainLines(_Silence):
+    def note(self, topic: str, text: str) -> None:
+        _print_line(_note_line(topic, text))
 
     def step(self, report: StepReport) -> None:
         interval = math.ceil(report.steps / _MAX_STEP_LINES)
         if report.step in (1, report.steps) or report.step % interval == 0:
-            print(_position(report), _pace(report), _memory(report), sep="  ", flush=True)
+            _print_line(f"{_position(report)}  {_pace(report)}  {_memory(report)}")
 
 
 class _LiveBar:
@@ -63,6 +73,14 @@ class _LiveBar:
 
     def close(self) -> None:
         self._live.stop()
+
+
+def _print_line(line: str) -> None:
+    try:
+        print(line + "\n", end="", flush=True)  # in one piece, as two threads print
+    except BrokenPipeError:
+        # Ctrl-C ends the `tee` that reads this too, and the run has yet to be saved.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _note_line(topic: str, text: str) -> str:

@@ -20,6 +20,16 @@ def finetune(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the model that --out already holds.")
     ] = Options.overwrite,
+    save_every: Annotated[
+        int | None, _automatic("Steps between checkpoints.", "only on SIGTERM or Ctrl-C")
+    ] = None,
+    keep: Annotated[int | None, _automatic("How many checkpoints to keep.", "all")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest checkpoint in --out.")
+    ] = Options.resume,
+    resume_from: Annotated[
+        Path | None, typer.Option(help="Go on from this checkpoint folder.")
+    ] = None,
     data_format: Annotated[DataFormat | None, _automatic("How to read --data.", "detected")] = None,
     seq_len: Annotated[int | None, _automatic("Tokens in a sequence.", "up to 1024")] = None,
     held_out: Annotated[
@@ -29,7 +39,7 @@ def finetune(
     optimizer: Annotated[OptimizerName, typer.Option(help="The algorithm.")] = Options.optimizer,
     steps: Annotated[int | None, _automatic("Optimizer steps.", "one pass over the data")] = None,
     batch_size: Annotated[
-        int, typer.Option(help="Sequences in an optimizer step.")
+        int, typer.Option(help="Sequences in an optimizer step, over all ranks.")
     ] = Options.batch_size,
     lr: Annotated[float, typer.Option(help="Peak learning rate.")] = Options.lr,
     warmup_steps: Annotated[int | None, _automatic("Steps of linear warm-up.", "a tenth")] = None,
@@ -40,6 +50,7 @@ def finetune(
         float, typer.Option(help="Clip gradients to this norm; 0 turns clipping off.")
     ] = Options.max_grad_norm,
     seed: Annotated[int, typer.Option(help="Seeds the data order and dropout.")] = Options.seed,
+    stage: Annotated[int | None, _automatic("ZeRO stage, 0 to 3.")] = None,
     dtype: Annotated[Dtype | None, _automatic("Of weights and gradients.")] = None,
     tier: Annotated[Tier | None, _automatic("Where optimizer state lives.")] = None,
     device_budget: Annotated[
@@ -52,7 +63,7 @@ def finetune(
         bool | None, _automatic("Recompute activations in the backward pass.")
     ] = None,
 ) -> None:
-    """Fine-tune every weight of a causal language model."""
+    """Fine-tune every weight of a causal language model, alone or under torchrun."""
     options = Options(**locals())  # Each flag is named after its field.
     if importlib.util.find_spec("transformers") is None:
         raise ModuleNotFoundError(
@@ -62,6 +73,10 @@ def finetune(
 
     from shardwise.cli.display import open_display
     from shardwise.finetune.run import run
+    from shardwise.finetune.signals import Stopped
 
-    with open_display() as display:
-        run(options, display)
+    try:
+        with open_display() as display:
+            run(options, display)
+    except Stopped as stop:
+        raise typer.Exit(stop.exit_status) from None

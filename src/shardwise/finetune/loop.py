@@ -3,19 +3,25 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
 from shardwise.finetune.job import Job
 from shardwise.finetune.machine import peak_memory
 from shardwise.finetune.options import Overlap
-from shardwise.finetune.packing import NO_TARGET, Batch
+from shardwise.finetune.packing import NO_TARGET, Batch, dropout_seed
+from shardwise.finetune.pretrained import enable_activation_checkpointing
 from shardwise.finetune.progress import StepReport
+from shardwise.parallel.layout import Layout
+from shardwise.parallel.ranks import on_every_rank, rank, together
 
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
 _OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
@@ -25,7 +31,117 @@ _OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
 }
 
 
-def build_optimizer(model: torch.nn.Module, job: Job) -> sw.AdamW:
+class Trainer:
+    """A job's model and optimizer. Every rank makes the same calls, and gets the same losses."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.model = _build_model(job)
+        self.optimizer = _build_optimizer(self.model, job)
+
+    def load(self, checkpoint: Path) -> dict[str, Any]:
+        extra = sw.load(checkpoint, self.model, self.optimizer)
+        matrices, _ = self.optimizer.param_groups
+        matrices["weight_decay"] = self._job.options.weight_decay  # The flag may have changed.
+        return extra
+
+    def train(self, first_step: int) -> Iterator[StepReport]:
+        """Run the rest of the schedule, yielding after each step."""
+        job, optimizer, steps = self._job, self.optimizer, self._job.schedule.steps
+        self.model.train()
+        recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
+        for step in range(first_step, steps):
+            started = time.perf_counter()
+            for group in optimizer.param_groups:
+                group["lr"] = job.schedule.lr(step)
+            batch = job.corpus.train.batch_for_step(step, job.options.batch_size, job.options.seed)
+            loss = _sum_over_ranks(self._step(step, batch))
+            _require_finite(loss, f"the loss at step {step + 1}")
+            if optimizer.grad_norm is not None:
+                _require_finite(float(optimizer.grad_norm), f"the gradient norm at step {step + 1}")
+
+            recent.append((batch.token_count, time.perf_counter() - started))
+            tokens, seconds = map(sum, zip(*recent, strict=True))
+            yield StepReport(
+                step=step + 1,
+                steps=steps,
+                loss=loss,
+                tokens_per_second=tokens / seconds,
+                seconds_left=(steps - step - 1) * seconds / len(recent),
+                state_bytes=optimizer.memory(),
+                peak_bytes=peak_memory(job.machine.device),
+            )
+
+    @torch.no_grad()
+    def held_out_loss(self, after_batch: Callable[[], None] = lambda: None) -> float:
+        job, held_out = self._job, self._job.corpus.held_out
+        self.model.eval()
+        own = 0.0
+        for batch in held_out.batches_in_order(job.placement.micro_batch_size * job.machine.ranks):
+            own += sum(float(self._summed_loss(part)) for part in self._own_parts(batch))
+            after_batch()
+        loss = _sum_over_ranks(own)
+        _require_finite(loss, "the held-out loss")
+        return loss / held_out.token_count
+
+    def require_finite_weights(self) -> None:
+        """No training loss has seen the last update."""
+
+        def check_own_rows() -> None:
+            for name, parameter in self.model.named_parameters():
+                rows = Layout.of(parameter, name).local(parameter).detach()
+                for extreme in rows.aminmax() if rows.numel() else ():
+                    _require_finite(float(extreme), f"a value of {name}")
+
+        self.optimizer.synchronize()
+        together(check_own_rows)
+
+    def _step(self, step: int, batch: Batch) -> float:
+        """Returns this rank's part of the loss."""
+        job, token_count = self._job, batch.token_count
+        micro_batches = self._own_parts(batch)
+        total = torch.zeros((), device=job.machine.device)
+        for micro_batch in micro_batches:
+            torch.manual_seed(dropout_seed(job.options.seed, step, micro_batch.first_row))
+            with nullcontext() if micro_batch is micro_batches[-1] else self._accumulating():
+                # Every token of the step weighs the same, however the batch is split.
+                loss = self._summed_loss(micro_batch) / token_count
+                (loss * job.machine.ranks).backward()  # DDP and FSDP divide by the ranks.
+            total += loss.detach()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return float(total)
+
+    @contextmanager
+    def _accumulating(self) -> Iterator[None]:
+        # FSDP reduces every time: not to would keep whole gradients on every rank.
+        model = self.model
+        unreduced = model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()
+        with unreduced, self.optimizer.accumulate():
+            yield
+
+    def _own_parts(self, batch: Batch) -> list[Batch]:
+        return batch.deal(self._job.placement.micro_batch_size, rank(), self._job.machine.ranks)
+
+    def _summed_loss(self, batch: Batch) -> torch.Tensor:
+        device = self._job.machine.device
+        logits = self.model(input_ids=batch.inputs.to(device), use_cache=False).logits
+        targets = batch.targets.to(device).flatten()
+        return cross_entropy(
+            logits.flatten(0, 1).float(), targets, ignore_index=NO_TARGET, reduction="sum"
+        )
+
+
+def _build_model(job: Job) -> nn.Module:
+    model = job.pretrained.load(job.dtype)
+    if job.placement.activation_checkpointing:
+        enable_activation_checkpointing(model)
+    if job.stage is None:
+        return nn.Module.to(model, job.machine.device)
+    return sw.shard(model, job.stage)
+
+
+def _build_optimizer(model: nn.Module, job: Job) -> sw.AdamW:
     options, placement = job.options, job.placement
     matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
@@ -42,70 +158,8 @@ def build_optimizer(model: torch.nn.Module, job: Job) -> sw.AdamW:
     )
 
 
-def train(model: torch.nn.Module, optimizer: sw.AdamW, job: Job) -> Iterator[StepReport]:
-    """Run the schedule, yielding after each step. Weights are current once it is exhausted."""
-    model.train()
-    steps = job.schedule.steps
-    recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
-    for step in range(steps):
-        started = time.perf_counter()
-        for group in optimizer.param_groups:
-            group["lr"] = job.schedule.lr(step)
-        batch = job.corpus.train.batch_for_step(step, job.options.batch_size, job.options.seed)
-        loss = _step(model, optimizer, batch, job)
-        _require_finite(loss, f"the loss at step {step + 1}")
-        if optimizer.grad_norm is not None:
-            _require_finite(float(optimizer.grad_norm), f"the gradient norm at step {step + 1}")
-
-        recent.append((batch.token_count, time.perf_counter() - started))
-        tokens, seconds = map(sum, zip(*recent, strict=True))
-        yield StepReport(
-            step=step + 1,
-            steps=steps,
-            loss=loss,
-            tokens_per_second=tokens / seconds,
-            seconds_left=(steps - step - 1) * seconds / len(recent),
-            state_bytes=optimizer.memory(),
-            peak_bytes=peak_memory(job.machine.device),
-        )
-    optimizer.synchronize()
-    # No training loss has seen the last update.
-    for name, parameter in model.named_parameters():
-        for extreme in parameter.detach().aminmax():
-            _require_finite(float(extreme), f"a value of {name}")
-
-
-@torch.no_grad()
-def held_out_loss(model: torch.nn.Module, job: Job) -> float:
-    model.eval()
-    held_out = job.corpus.held_out
-    batches = held_out.batches_in_order(job.placement.micro_batch_size)
-    loss = sum(float(_summed_loss(model, batch, job.machine.device)) for batch in batches)
-    _require_finite(loss, "the held-out loss")
-    return loss / held_out.token_count
-
-
-def _step(model: torch.nn.Module, optimizer: sw.AdamW, batch: Batch, job: Job) -> float:
-    device, token_count = job.machine.device, batch.token_count
-    micro_batches = batch.split(job.placement.micro_batch_size)
-    total = torch.zeros((), device=device)
-    for micro_batch in micro_batches:
-        with nullcontext() if micro_batch is micro_batches[-1] else optimizer.accumulate():
-            # Every token of the step weighs the same, however the batch is split.
-            loss = _summed_loss(model, micro_batch, device) / token_count
-            loss.backward()
-        total += loss.detach()
-    optimizer.step()
-    optimizer.zero_grad()
-    return float(total)
-
-
-def _summed_loss(model: torch.nn.Module, batch: Batch, device: torch.device) -> torch.Tensor:
-    inputs, targets = batch.inputs.to(device), batch.targets.to(device)
-    logits = model(input_ids=inputs, use_cache=False).logits
-    return cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=NO_TARGET, reduction="sum"
-    )
+def _sum_over_ranks(value: float) -> float:
+    return sum(on_every_rank(lambda: value))
 
 
 def _require_finite(value: float, what: str) -> None:

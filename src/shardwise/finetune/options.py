@@ -42,6 +42,9 @@ _RANGES = {
     "max_grad_norm": (0, math.inf),
     "seed": (0, 2**64),
     "micro_batch_size": (1, math.inf),
+    "stage": (0, 4),
+    "save_every": (1, math.inf),
+    "keep": (1, math.inf),
 }
 
 
@@ -51,6 +54,11 @@ class Options:
     data: Path
     out: Path
     overwrite: bool = False
+
+    save_every: int | None = None
+    keep: int | None = None
+    resume: bool = False
+    resume_from: Path | None = None
 
     data_format: DataFormat | None = None
     seq_len: int | None = None
@@ -65,6 +73,7 @@ class Options:
     max_grad_norm: float = 1.0
     seed: int = 0
 
+    stage: int | None = None
     dtype: Dtype | None = None
     tier: Tier | None = None
     device_budget: str | None = None
@@ -88,6 +97,8 @@ class Options:
                 raise ValueError(f"{flag} must be at least {least} and {upper}, not {value}")
 
     def _check_combinations(self) -> None:
+        if self.resume and self.resume_from is not None:
+            raise ValueError("--resume and --resume-from each choose a checkpoint: pass only one")
         if self.micro_batch_size is not None and self.micro_batch_size > self.batch_size:
             raise ValueError(
                 f"--micro-batch-size {self.micro_batch_size} exceeds --batch-size "

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shardwise.finetune import checkpoints
 from shardwise.finetune.options import Options
+from shardwise.parallel.ranks import on_first_rank, rank
 from shardwise.storage.sizes import format_bytes
 
 SUMMARY_NAME = "finetune.json"
@@ -38,9 +40,10 @@ def check_output(options: Options) -> None:
     existing = _nearest_existing(out)
     if not existing.is_dir():
         raise NotADirectoryError(f"--out {out}: {existing} is not a folder")
-    if _is_occupied(out) and not options.overwrite:
+    if _is_occupied(options):
+        state = "holds a finished model" if options.resume else "is not empty"
         raise FileExistsError(
-            f"--out {out} is not empty: choose another, or pass --overwrite to replace its model"
+            f"--out {out} {state}: choose another, or pass --overwrite to replace its model"
         )
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -52,33 +55,43 @@ def require_disk_space(out: Path, nbytes: int) -> None:
     free = shutil.disk_usage(_nearest_existing(out)).free
     if nbytes > free:
         raise OSError(
-            f"--out {out}: the model needs {format_bytes(nbytes)}, "
+            f"--out {out}: this run needs {format_bytes(nbytes)}, "
             f"but the disk has {format_bytes(free)} free"
         )
 
 
 @contextmanager
 def staged_output(options: Options, summary: dict[str, Any]) -> Iterator[Path]:
-    """Yield a folder to save in. Its files and the summary move to `out` once all are whole."""
+    """Yield a folder to save in. Its files and the summary move to `out` once all are whole.
+
+    Every rank enters this, and rank 0 writes.
+    """
     out = options.out
-    out.mkdir(parents=True, exist_ok=True)
-    # Inside `out`, which may be a mount point: files cannot be renamed across one.
-    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=out))
+    staging = on_first_rank(lambda: _make_staging(out), OSError)
     try:
         try:
             yield staging
-            (staging / SUMMARY_NAME).write_text(json.dumps(summary, indent=2, default=str) + "\n")
-        except Exception as error:  # safetensors reports a full disk with a type of its own.
+            text = json.dumps(summary, indent=2, default=str) + "\n"
+            on_first_rank(lambda: (staging / SUMMARY_NAME).write_text(text), OSError)
+        except Exception as error:  # tokenizers reports a full disk as a plain Exception.
             raise OSError(f"--out {out}: cannot write the model: {error}") from error
     except BaseException:
-        shutil.rmtree(staging)
+        if rank() == 0:
+            shutil.rmtree(staging)
         raise
-    if _is_occupied(out) and not options.overwrite:
+    on_first_rank(lambda: _publish(staging, options), OSError)
+
+
+def _make_staging(out: Path) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    # Inside `out`, which may be a mount point: files cannot be renamed across one.
+    return Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=out))
+
+
+def _publish(staging: Path, options: Options) -> None:
+    out = options.out
+    if _is_occupied(options):
         raise FileExistsError(f"--out {out} was filled during the run: the model is in {staging}")
-    _publish(staging, out)
-
-
-def _publish(staging: Path, out: Path) -> None:
     for pattern in (*reversed(_MARKS_OF_COMPLETION), *_MODEL_FILES):
         for earlier in out.glob(pattern):
             earlier.unlink()
@@ -86,13 +99,17 @@ def _publish(staging: Path, out: Path) -> None:
     for file in sorted(files, key=lambda path: (path.name in _MARKS_OF_COMPLETION, path.name)):
         target = out / file.relative_to(staging)
         target.parent.mkdir(exist_ok=True)
-        shutil.copymode(staging / SUMMARY_NAME, file)  # safetensors ignores the umask.
         file.replace(target)
     shutil.rmtree(staging)
 
 
-def _is_occupied(out: Path) -> bool:
-    return out.is_dir() and any(not path.name.startswith(_STAGING_PREFIX) for path in out.iterdir())
+def _is_occupied(options: Options) -> bool:
+    if options.overwrite or not options.out.is_dir():
+        return False
+    names = {path.name for path in options.out.iterdir()} - {checkpoints.FOLDER_NAME}
+    if options.resume:  # The folder is this run's own, whatever logs have joined it since.
+        return not names.isdisjoint(_MARKS_OF_COMPLETION)
+    return any(not name.startswith(_STAGING_PREFIX) for name in names)
 
 
 def _nearest_existing(out: Path) -> Path:

@@ -25,13 +25,29 @@ class Batch:
 
     inputs: torch.Tensor
     targets: torch.Tensor
+    first_row: int = 0  # of a micro-batch, in the whole batch
 
     @property
     def token_count(self) -> int:
         return int((self.targets != NO_TARGET).sum())
 
-    def split(self, size: int) -> list["Batch"]:
-        return list(map(Batch, self.inputs.split(size), self.targets.split(size)))
+    def deal(self, size: int, rank: int, ranks: int) -> list["Batch"]:
+        """One rank's rows, in micro-batches of at most `size`.
+
+        Every pass takes part in collectives, so all ranks get as many: one that is out of rows
+        gets a row with no targets.
+        """
+        rows = len(self.inputs)
+        share = math.ceil(rows / ranks)
+        end = min((rank + 1) * share, rows)
+        filler = Batch(self.inputs[:1], torch.full_like(self.targets[:1], NO_TARGET))
+        return [
+            self._rows(start, min(start + size, end)) if start < end else filler
+            for start in range(rank * share, (rank + 1) * share, size)
+        ]
+
+    def _rows(self, start: int, stop: int) -> "Batch":
+        return Batch(self.inputs[start:stop], self.targets[start:stop], first_row=start)
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,12 @@ def pack(tokens: Tokens, options: Options, context_length: int | None) -> Corpus
         f"{len(corpus.train)} training sequences of {seq_len}, and a step takes "
         f"{options.batch_size}; add text, or lower --batch-size or --seq-len"
     )
+
+
+def dropout_seed(seed: int, step: int, first_row: int) -> int:
+    """Seeds one micro-batch, whichever rank runs it. So seed and step are all the random state."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(step, first_row))
+    return int(sequence.generate_state(1, np.uint64)[0])
 
 
 def _hold_out_the_end(whole: Sequences, share: float | None) -> Corpus:

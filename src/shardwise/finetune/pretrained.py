@@ -45,7 +45,8 @@ class Pretrained:
             )
         return model
 
-    def load(self, dtype: Dtype, device: torch.device) -> PreTrainedModel:
+    def load(self, dtype: Dtype) -> PreTrainedModel:
+        """The whole model, on the host."""
         with self._loading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
@@ -63,7 +64,6 @@ class Pretrained:
                 f"{len(absent)} weights are missing or not of the shape that its config gives, "
                 f"such as {min(absent)}"
             )
-        torch.nn.Module.to(model, device)
         return model
 
     def _load_tokenizer(self) -> PreTrainedTokenizerBase:

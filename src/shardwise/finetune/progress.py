@@ -21,3 +21,6 @@ class Reporter(Protocol):
 
     def step(self, report: StepReport) -> None:
         """An optimizer step is done."""
+
+    def close(self) -> None:
+        """Leave the terminal as it was found."""

@@ -13,8 +13,10 @@ def describe(job: Job) -> dict[str, str]:
     train, held_out = job.corpus.train, job.corpus.held_out
     machine, schedule, placement = job.machine, job.schedule, job.placement
     batch_size = job.options.batch_size
-    chosen = {"dtype": job.dtype, **asdict(placement)}
+    stage = {} if job.stage is None else {"stage": job.stage}
+    chosen = {**stage, "dtype": job.dtype, **asdict(placement)}
     chosen["device_budget"] = placement.device_budget and format_bytes(placement.device_budget)
+    each = f"{machine.ranks} ranks, each with " if machine.ranks > 1 else ""
     return {
         "model": f"{job.options.model}, {job.parameter_count:,} parameters",
         "data": f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out",
@@ -24,12 +26,13 @@ def describe(job: Job) -> dict[str, str]:
             f"lr {schedule.peak_lr:g} after {schedule.warmup_steps} warm-up steps"
         ),
         "machine": (
-            f"{machine.name}, {format_bytes(machine.free_bytes)} free, "
+            f"{each}{machine.name}, {format_bytes(machine.free_bytes)} free, "
             f"{'native' if machine.fast_bfloat16 else 'no native'} bfloat16"
         ),
         "using": ", ".join(
             f"{name.replace('_', '-')} {_in_words(value)}" for name, value in chosen.items()
         ),
+        **({"resuming": job.start_in_words} if job.start_in_words else {}),
     }
 
 
@@ -41,6 +44,7 @@ def summarize(job: Job) -> dict[str, Any]:
         "options": {
             **asdict(job.options),
             **asdict(job.placement),
+            "stage": job.stage,
             "dtype": job.dtype,
             "seq_len": job.corpus.train.seq_len,
             "steps": job.schedule.steps,

@@ -1,0 +1,69 @@
+"""The checkpoints under `--out`: which to resume from, and which to delete."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from shardwise.checkpoint.errors import CheckpointError
+from shardwise.checkpoint.folder import METADATA, abandon, begin, is_committed
+from shardwise.checkpoint.manifest import MANIFEST, Manifest
+from shardwise.finetune.options import Options
+
+FOLDER_NAME = "checkpoints"
+
+_STEP_FOLDER = re.compile(r"step-([1-9][0-9]*)")
+
+
+def checkpoint_path(out: Path, step: int) -> Path:
+    return out / FOLDER_NAME / f"step-{step}"
+
+
+def find_start(options: Options) -> Path | None:
+    """The checkpoint to resume from. Refuses a run that would mix its own with another's."""
+    out, named = options.out, options.resume_from
+    home = out / FOLDER_NAME
+    if home.exists() and not home.is_dir():
+        raise NotADirectoryError(f"--out {out}: {home} is not a folder")
+    newest = next(filter(_was_finished, _newest_first(out)), None)
+    if options.resume:
+        if newest is None:
+            raise FileNotFoundError(
+                f"--resume: there is no finished checkpoint in {home}; leave it out to start afresh"
+            )
+        return newest
+    if newest and (named is None or named.resolve() != newest.resolve()):
+        raise FileExistsError(
+            f"--out {out} has checkpoints up to {newest.name}: pass --resume to go on from there, "
+            f"choose another --out, or move {home} away"
+        )
+    return named
+
+
+def tidy_checkpoints(out: Path, keep: int | None) -> None:
+    """Delete what killed saves left, and all but the `keep` newest. No save may be under way."""
+    folders = _newest_first(out)
+    kept = list(filter(_was_finished, folders))[:keep]
+    for folder in folders:
+        if folder not in kept and not folder.is_symlink():
+            _delete(folder)
+
+
+def _newest_first(out: Path) -> list[Path]:
+    matches = (_STEP_FOLDER.fullmatch(path.name) for path in (out / FOLDER_NAME).glob("step-*/"))
+    steps = sorted((int(match[1]) for match in matches if match), reverse=True)
+    return [checkpoint_path(out, step) for step in steps]
+
+
+def _was_finished(folder: Path) -> bool:
+    # The metadata arrives after the manifest, so alone it means damage, not an unfinished save.
+    return is_committed(folder) or (folder / METADATA).exists()
+
+
+def _delete(folder: Path) -> None:
+    """Only a checkpoint's own files go, and the folder if that empties it."""
+    with suppress(CheckpointError):  # Without a manifest of ours, it may be someone else's.
+        if _was_finished(folder):
+            Manifest.read(folder)
+            (folder / METADATA).unlink(missing_ok=True)
+            (folder / MANIFEST).unlink()
+        abandon(folder, begin(folder))
