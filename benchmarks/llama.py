@@ -20,6 +20,8 @@ class Job:
         """The same bf16 weights on every call, with activation checkpointing on."""
         from transformers import AutoModelForCausalLM, LlamaConfig
 
+        from shardwise.finetune.pretrained import enable_activation_checkpointing
+
         config = LlamaConfig(
             hidden_size=self.hidden,
             intermediate_size=self.intermediate,
@@ -33,7 +35,7 @@ class Job:
         torch.manual_seed(0)
         with device:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        enable_activation_checkpointing(model)
         return model.train()
 
     def build_tokens(self, device: torch.device) -> torch.Tensor:

@@ -192,8 +192,9 @@ def test_clearing_the_state_resets_the_optimizer():
 
 def test_binding_can_be_tried_again_after_running_out_of_memory(slow_lanes):
     pair = build(storage=sw.Storage("cpu"))
-    with patch.object(Pipeline, "reserve", side_effect=torch.OutOfMemoryError):
-        pytest.raises(torch.OutOfMemoryError, pair[1].bind)
+    full = patch.object(Pipeline, "reserve", side_effect=torch.OutOfMemoryError)
+    with full, pytest.raises(torch.OutOfMemoryError):
+        pair[1].bind()
     assert train(*pair, range(2)) == train(*build(), range(2))
 
 

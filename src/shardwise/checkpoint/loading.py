@@ -14,7 +14,8 @@ from shardwise.checkpoint.errors import CheckpointError, blaming
 from shardwise.checkpoint.extra import read_extra
 from shardwise.checkpoint.live import Address, LiveTensor, check_types, require_values, take_picture
 from shardwise.checkpoint.records import TensorRecord
-from shardwise.checkpoint.stored import Stored, in_threads
+from shardwise.checkpoint.stored import Stored
+from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import read_step
 from shardwise.parallel.collectives import world_size

@@ -51,6 +51,9 @@ def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
         raise CheckpointError(
             f"{stored.folder} is of another model: this one has no {_some(unexpected)}"
         )
+    for (part, name, *_), tensor in picture.tensors.items():
+        if part == "model" and name not in picture.computed:
+            check_tensor(stored, (*prefix, name), tensor)
     for alias, name in picture.ties.items():
         if alias in saved and not stored.has_same_values((*prefix, alias), (*prefix, name)):
             raise CheckpointError(

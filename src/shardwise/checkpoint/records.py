@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise.checkpoint.boxes import Box
 from shardwise.checkpoint.unpickle import read_structure
+from shardwise.kernels.threads import in_threads
 
 _STORAGE_DTYPES = {
     "BFloat16Storage": torch.bfloat16,
@@ -79,23 +80,32 @@ class RecordWriter:
         if isinstance(value, Tensor) and value.untyped_storage().nbytes() != value.nbytes:
             value = _with_own_storage(value)
         self._length = self._checksum = 0
+        start = self._file.tell()
         torch.save(value, self)  # type: ignore[arg-type]
         if self._error:
             raise self._error
+        if hasattr(os, "posix_fadvise"):
+            # The disk starts on these pages now, and not only at the final sync.
+            os.posix_fadvise(self._file.fileno(), start, self._length, os.POSIX_FADV_DONTNEED)
         self.records.append((self._length, self._checksum))
 
     def write(self, data: memoryview) -> int:
         # Raised through torch's zip writer, a full disk would come out as a failed assertion.
         if self._error is None:
             try:
-                self._length += self._file.write(data)
-                self._checksum = zlib.crc32(data, self._checksum)
+                in_threads(lambda do: do(data), (self._append, self._sum), lambda _: len(data))
             except BaseException as error:
                 self._error = error
         return len(data)
 
     def flush(self) -> None:
         """`torch.save` calls this."""
+
+    def _append(self, data: memoryview) -> None:
+        self._length += self._file.write(data)
+
+    def _sum(self, data: memoryview) -> None:
+        self._checksum = zlib.crc32(data, self._checksum)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

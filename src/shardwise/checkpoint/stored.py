@@ -1,9 +1,9 @@
 """A distributed checkpoint on disk, ours or plain torch's, as named tensors readable by slice."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,7 @@ from shardwise.checkpoint.manifest import MANIFEST, Manifest
 from shardwise.checkpoint.metadata import TensorEntry, read_metadata
 from shardwise.checkpoint.records import Span, TensorRecord, zip_members
 from shardwise.checkpoint.unpickle import read_value
-from shardwise.kernels.threads import run_in_parts
-
-T = TypeVar("T")
-
-# Each thread holds a few records' worth of memory.
-_MOST_THREADS = 4
+from shardwise.kernels.threads import in_threads
 
 
 class Stored:
@@ -139,14 +134,3 @@ class Stored:
                 raise CheckpointError(f"{file} is truncated: it has {found} of {size} bytes")
             if found > size and self.manifest:
                 raise CheckpointError(f"{file} is damaged: it has {found} bytes, not {size}")
-
-
-def in_threads(work: Callable[[T], None], items: Sequence[T], size: Callable[[T], int]) -> None:
-    """Reading and checksumming release the GIL."""
-    remaining = iter(items)
-
-    def drain(*_: int) -> None:
-        for item in remaining:
-            work(item)
-
-    run_in_parts(drain, _MOST_THREADS, sum(map(size, items)))

@@ -9,6 +9,8 @@ The weight always wins. One that the user overwrites keeps at most half an ulp o
 extension, and an extension of zeros is a valid start for any weight.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,8 +28,9 @@ def join_master(weight: Tensor, extension: Tensor | None) -> Tensor:
     if weight.dtype == torch.float16:
         return torch.where(extension.half() == weight, extension, widened)
     # Beside a zero or an infinity, a stale remainder would decode to NaN.
-    is_ordinary = widened.isfinite() & (widened != 0)
-    return (widened.view(torch.int32) + extension * is_ordinary).view(torch.float32)
+    magnitude = weight.view(torch.int16) & 0x7FFF
+    is_ordinary = magnitude.clamp(max=1) * (BF16_INFINITY - magnitude).clamp_(0, 1)
+    return widened.view(torch.int32).add_(extension * is_ordinary).view(torch.float32)
 
 
 def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -37,6 +40,7 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | N
     if dtype == torch.float16:
         return master.half(), master
     # Rounding some NaNs, such as CUDA's own, would carry into the sign bit and give zero.
-    bits = master.view(torch.int32).masked_fill(master.isnan(), BF16_NAN << 16)
-    weight = ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)
-    return weight, bits.to(torch.int16)
+    bits = master.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
+    remainder = bits.to(torch.int16)
+    top = bits.add_(0x8000).bitwise_right_shift_(16).to(torch.int16)
+    return top.view(torch.bfloat16), remainder

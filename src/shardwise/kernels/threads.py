@@ -7,17 +7,22 @@ step has to finish, and Numba's own pool is not safe to call from several thread
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 THREAD_PREFIX = "shardwise"
 
 # Below this many elements, waking a thread costs more than it saves.
 _ELEMENTS_PER_THREAD = 1 << 17
+# For items that each hold a buffer while they are worked on.
+_MOST_ITEMS_AT_ONCE = 4
 
 
 class _Pool:
@@ -85,3 +90,14 @@ def run_in_parts(work: Callable[[int, int], None], count: int, elements: int) ->
         wait(futures)
     for future in futures:
         future.result()
+
+
+def in_threads(work: Callable[[T], object], items: Sequence[T], size: Callable[[T], int]) -> None:
+    """Call `work` on each item, a few at a time."""
+    remaining = iter(items)
+
+    def drain(*_: int) -> None:
+        for item in remaining:
+            work(item)
+
+    run_in_parts(drain, min(len(items), _MOST_ITEMS_AT_ONCE), sum(map(size, items)))

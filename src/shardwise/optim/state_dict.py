@@ -65,7 +65,9 @@ def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]])
             raise ValueError(
                 f"group {index} of the saved state has its parameters in another order"
             )
-        merged.append({**group, **other, **({"param_names": names} if names else {})})
+        # Torch's own helpers turn tuples into lists.
+        pairs = {k: tuple(v) for k, v in other.items() if isinstance(group.get(k), tuple)}
+        merged.append({**group, **other, **pairs, **({"param_names": names} if names else {})})
         rule.check(merged[-1])
     return merged
 
