@@ -4,13 +4,18 @@ import torch
 from shardwise import kernels
 from shardwise.kernels import cpu, reference
 from shardwise.kernels.master import WEIGHT_DTYPES
-from support.kernel_cases import DTYPE_PAIRS, check_adamw, check_squares
+from support.kernel_cases import DTYPE_PAIRS, check_adamw, check_compact_adamw, check_squares
 from support.processes import finish, start_python
 
 
 @pytest.mark.parametrize(("weight_dtype", "grad_dtype"), DTYPE_PAIRS)
 def test_numba_adamw_equals_the_reference(weight_dtype, grad_dtype):
     check_adamw(cpu, "cpu", weight_dtype, grad_dtype)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_numba_compact_adamw_equals_the_reference(dtype):
+    check_compact_adamw(cpu, "cpu", dtype, dtype)
 
 
 @pytest.mark.parametrize("backend", [cpu, reference])
@@ -25,6 +30,7 @@ def test_threads_may_part_in_the_middle_of_a_tensor(threads):
     torch.set_num_threads(threads)
     try:
         check_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, sizes=(300_001, 5, 400_003))
+        check_compact_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, ((701, 333), (3, 150_001)))
         check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
     finally:
         torch.set_num_threads(before)
@@ -43,6 +49,7 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     backend = kernels.backend_for(torch.device("cuda", 0))
     assert backend is not reference
     check_adamw(backend, "cuda", weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024, 1_000_003))
+    check_compact_adamw(backend, "cuda", weight_dtype, grad_dtype, ((3, 33), (1001, 576)))
     check_squares(backend, "cuda", grad_dtype)
 
 

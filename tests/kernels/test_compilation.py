@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from shardwise.kernels import SquaresBatch
+from shardwise.kernels import CompactAdamWBatch, SquaresBatch
 from shardwise.kernels.master import WEIGHT_DTYPES
-from support.kernel_cases import batch_of, random_task
+from support.kernel_cases import batch_of, random_compact_task, random_task
 
 triton = pytest.importorskip("triton")
 
@@ -41,8 +41,12 @@ def gpu(monkeypatch, tmp_path):
     from shardwise.kernels import gpu
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    for name in ("adamw_kernel", "squares_kernel"):
-        monkeypatch.setattr(gpu, name, Compiler(getattr(gpu, name)))
+    for module, name in (
+        (gpu.exact, "adamw_kernel"),
+        (gpu.compact, "compact_adamw_kernel"),
+        (gpu.squares, "squares_kernel"),
+    ):
+        monkeypatch.setattr(module, name, Compiler(getattr(module, name)))
     return gpu
 
 
@@ -50,7 +54,7 @@ def gpu(monkeypatch, tmp_path):
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_adamw_is_strict_and_vectorised(gpu, dtype, size, guard):
     gpu.adamw(batch_of([random_task(size, dtype, dtype, 1, guard)]))
-    ptx = gpu.adamw_kernel.ptx
+    ptx = gpu.exact.adamw_kernel.ptx
     assert "div.rn" in ptx
     assert "sqrt.rn" in ptx
     assert not re.search(r"\bfma\.|\.approx|div\.full", ptx)
@@ -60,9 +64,21 @@ def test_adamw_is_strict_and_vectorised(gpu, dtype, size, guard):
         assert ".shared" not in ptx.replace(".extern .shared", "")
 
 
+@pytest.mark.parametrize(("width", "guard"), [(576, None), (33, 1.0)])
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_compact_adamw_is_strict_and_vectorised(gpu, dtype, width, guard):
+    task = random_compact_task((8, width), dtype, dtype, 1, guard)
+    gpu.compact_adamw(batch_of([task], CompactAdamWBatch))
+    ptx = gpu.compact.compact_adamw_kernel.ptx
+    assert "sqrt.rn" in ptx
+    assert not re.search(r"\bfma\.|\.approx|div\.full|\.f64", ptx)
+    if width % 16 == 0:
+        assert not re.search(r"\b(?:ld|st)\.global\.b(?:8|16)", ptx)
+
+
 @pytest.mark.parametrize("size", [1, 4096])
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_squares_are_summed_in_fp64(gpu, dtype, size):
     gpu.sum_squares(SquaresBatch([torch.ones(size, dtype=dtype)], [8192], [torch.ones(1).double()]))
-    assert "add.rn.f64" in gpu.squares_kernel.ptx
-    assert size == 1 or "ld.global.v" in gpu.squares_kernel.ptx
+    assert "add.rn.f64" in gpu.squares.squares_kernel.ptx
+    assert size == 1 or "ld.global.v" in gpu.squares.squares_kernel.ptx

@@ -5,8 +5,15 @@ import math
 
 import torch
 
-from shardwise.kernels import AdamWBatch, AdamWCoefficients, SquaresBatch, reference
-from shardwise.kernels.master import WEIGHT_DTYPES, split_master
+from shardwise.kernels import (
+    AdamWBatch,
+    AdamWCoefficients,
+    CompactAdamWBatch,
+    SquaresBatch,
+    codes,
+    reference,
+)
+from shardwise.kernels.master import WEIGHT_DTYPES, convert_remainder, split_master
 
 DTYPE_PAIRS = list(itertools.product(WEIGHT_DTYPES, WEIGHT_DTYPES))
 ODD_VALUES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 65504.0]
@@ -29,8 +36,25 @@ def random_task(size, weight_dtype, grad_dtype, step, guard=None):
     return weight, extension, grad.to(grad_dtype), *moments, coefficients, guard
 
 
-def batch_of(tasks):
-    return AdamWBatch(*zip(*tasks, strict=True))
+def encoded(values, dtype):
+    scales = torch.empty(len(values), codes.groups_in(values.shape[1]))
+    codes.encode(values, result := torch.empty_like(values, dtype=dtype), scales)
+    return result, scales
+
+
+def random_compact_task(shape, weight_dtype, grad_dtype, step, guard=None):
+    *tensors, coefficients, guard = random_task(
+        math.prod(shape), weight_dtype, grad_dtype, step, guard
+    )
+    weight, extension, grad, m, v = (t if t is None else t.view(shape) for t in tensors)
+    extension = extension if extension is None else convert_remainder(extension, torch.int8)
+    m[-1:], v[-1:], grad[-1:] = 0, 0, 0
+    coded = *encoded(m**3, torch.int8), *encoded(v**9, torch.uint8)
+    return weight, extension, grad, *coded, codes.noise_seed(step, 2**33), coefficients, guard
+
+
+def batch_of(tasks, kind=AdamWBatch):
+    return kind(*zip(*tasks, strict=True))
 
 
 def copy_to(task, device):
@@ -41,16 +65,31 @@ def check_adamw(backend, device, weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024
     torch.manual_seed(0)
     tasks = [random_task(n, weight_dtype, grad_dtype, step) for step, n in enumerate(sizes, 1)]
     tasks += [random_task(9, weight_dtype, grad_dtype, 3, g) for g in (2.0, math.inf, math.nan)]
+    compare(reference.adamw, backend.adamw, AdamWBatch, tasks, device)
+
+
+def check_compact_adamw(
+    backend, device, weight_dtype, grad_dtype, shapes=((0, 40), (3, 33), (5, 128), (7, 300))
+):
+    torch.manual_seed(0)
+    dtypes = weight_dtype, grad_dtype
+    tasks = [random_compact_task(shape, *dtypes, step) for step, shape in enumerate(shapes, 1)]
+    tasks += [random_compact_task((2, 40), *dtypes, 3, g) for g in (2.0, math.inf, math.nan)]
+    compare(reference.compact_adamw, backend.compact_adamw, CompactAdamWBatch, tasks, device)
+
+
+def compare(reference_kernel, kernel, kind, tasks, device):
+    """Of the last three tasks, only the first has a finite guard."""
     copies = [copy_to(task, device) for task in tasks]
-    before = [exp_avg.clone() for exp_avg in batch_of(tasks).exp_avgs]
+    before = [task[3].clone() for task in tasks]
 
-    reference.adamw(batch_of(tasks))
-    backend.adamw(batch_of(copies))
+    reference_kernel(batch_of(tasks, kind))
+    kernel(batch_of(copies, kind))
 
-    assert list(map(torch.equal, batch_of(tasks).exp_avgs, before))[-3:] == [False, True, True]
+    assert list(map(torch.equal, (task[3] for task in tasks), before))[-3:] == [False, True, True]
     for expected, actual in zip(tasks, copies, strict=True):
-        for wanted, got in zip(expected[:5], actual[:5], strict=True):
-            if wanted is not None:
+        for wanted, got in zip(expected, actual, strict=True):
+            if torch.is_tensor(wanted):
                 torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
@@ -77,6 +116,7 @@ if __name__ == "__main__":
 
     for pair in DTYPE_PAIRS:
         check_adamw(gpu, "cpu", *pair)
+        check_compact_adamw(gpu, "cpu", *pair)
     for dtype in WEIGHT_DTYPES:
         check_squares(gpu, "cpu", dtype)
     print("checked", len(DTYPE_PAIRS))

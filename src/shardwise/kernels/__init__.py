@@ -7,13 +7,29 @@ from typing import Protocol
 import torch
 
 from shardwise.kernels import reference
-from shardwise.kernels.arguments import AdamWBatch, AdamWCoefficients, SquaresBatch
+from shardwise.kernels.arguments import (
+    AdamWBatch,
+    AdamWCoefficients,
+    CompactAdamWBatch,
+    SquaresBatch,
+)
 
-__all__ = ["AdamWBatch", "AdamWCoefficients", "SquaresBatch", "adamw", "backend_for", "sum_squares"]
+__all__ = [
+    "AdamWBatch",
+    "AdamWCoefficients",
+    "CompactAdamWBatch",
+    "SquaresBatch",
+    "adamw",
+    "backend_for",
+    "compact_adamw",
+    "sum_squares",
+]
 
 
 class Backend(Protocol):
     def adamw(self, batch: AdamWBatch) -> None: ...
+
+    def compact_adamw(self, batch: CompactAdamWBatch) -> None: ...
 
     def sum_squares(self, batch: SquaresBatch) -> None: ...
 
@@ -45,6 +61,11 @@ def backend_for(device: torch.device) -> Backend:
 def adamw(batch: AdamWBatch) -> None:
     """The batch's device must be the current one."""
     backend_for(batch.weights[0].device).adamw(batch)
+
+
+def compact_adamw(batch: CompactAdamWBatch) -> None:
+    """The batch's device must be the current one."""
+    backend_for(batch.weights[0].device).compact_adamw(batch)
 
 
 def sum_squares(batch: SquaresBatch) -> None:

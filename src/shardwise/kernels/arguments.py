@@ -62,6 +62,24 @@ class AdamWBatch(NamedTuple):
     guards: Sequence[Tensor | None]
 
 
+class CompactAdamWBatch(NamedTuple):
+    """The same for moments in 8 bits (see `codes`), and a bf16 weight's remainder in 8 bits.
+
+    Here shapes count: each tensor is a matrix, and scales have a column for each group.
+    """
+
+    weights: Sequence[Tensor]
+    extensions: Sequence[Tensor | None]
+    grads: Sequence[Tensor]
+    exp_avg_codes: Sequence[Tensor]
+    exp_avg_scales: Sequence[Tensor]
+    exp_avg_sq_codes: Sequence[Tensor]
+    exp_avg_sq_scales: Sequence[Tensor]
+    seeds: Sequence[int]  # from `codes.noise_seed`
+    coefficients: Sequence[AdamWCoefficients]
+    guards: Sequence[Tensor | None]
+
+
 class SquaresBatch(NamedTuple):
     """Write to `out[i]` the fp64 sum of the squares of the i-th run of `tile` values."""
 

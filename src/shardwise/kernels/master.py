@@ -2,7 +2,8 @@
 
 - fp32 weights are their own master, and have no extension.
 - A bf16 weight is the master's top 16 bits, rounded half away from zero. The extension is the
-  signed 16-bit remainder, so the pair is the master bit for bit.
+  signed 16-bit remainder, so the pair is the master bit for bit. Compact state keeps only the
+  remainder's top 8 bits.
 - An fp16 weight's extension is the whole master.
 
 The weight always wins. One that the user overwrites keeps at most half an ulp of the old
@@ -29,6 +30,7 @@ def join_master(weight: Tensor, extension: Tensor | None) -> Tensor:
         return torch.where(extension.half() == weight, extension, widened)
     # Beside a zero or an infinity, a stale remainder would decode to NaN.
     magnitude = weight.view(torch.int16) & 0x7FFF
+    extension = convert_remainder(extension, torch.int16)
     is_ordinary = magnitude.clamp(max=1) * (BF16_INFINITY - magnitude).clamp_(0, 1)
     return widened.view(torch.int32).add_(extension * is_ordinary).view(torch.float32)
 
@@ -44,3 +46,25 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | N
     remainder = bits.to(torch.int16)
     top = bits.add_(0x8000).bitwise_right_shift_(16).to(torch.int16)
     return top.view(torch.bfloat16), remainder
+
+
+def convert_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest int8 or int16 remainder for the same weight. Other extensions pass unchanged."""
+    if (remainder.dtype, dtype) == (torch.int8, torch.int16):
+        return remainder.to(dtype) << 8
+    if (remainder.dtype, dtype) == (torch.int16, torch.int8):
+        return ((remainder.clamp(max=0x7F00) + 0x80) >> 8).to(dtype)
+    return remainder
+
+
+def store_master(
+    master: Tensor, weight: Tensor, extension: Tensor | None, noise: Tensor | None = None
+) -> None:
+    """Write the pair. An 8-bit remainder is rounded by `noise` below 256, or to the nearest."""
+    if noise is not None and extension is not None and extension.dtype == torch.int8:
+        bits = master.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
+        master = bits.add_(noise.int()).bitwise_and_(-0x100).view(torch.float32)
+    new_weight, new_extension = split_master(master, weight.dtype)
+    weight.copy_(new_weight)
+    if extension is not None and new_extension is not None:
+        extension.copy_(convert_remainder(new_extension, extension.dtype))

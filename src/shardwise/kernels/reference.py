@@ -1,33 +1,51 @@
 """The kernels in plain torch: the definition that the tuned backends must match."""
 
 import torch
+from torch import Tensor
 
-from shardwise.kernels.arguments import AdamWBatch, SquaresBatch
-from shardwise.kernels.master import join_master, split_master
+from shardwise.kernels import codes
+from shardwise.kernels.arguments import (
+    AdamWBatch,
+    AdamWCoefficients,
+    CompactAdamWBatch,
+    SquaresBatch,
+)
+from shardwise.kernels.master import join_master, store_master
 
 # A whole gradient in fp64 might not fit the device.
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
+def _next_master(
+    master: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, c: AdamWCoefficients
+) -> Tensor:
+    """Also updates the moments. One operation at a time, so that each is rounded to fp32."""
+    grad = grad.float() * c.grad_scale
+    exp_avg += (grad - exp_avg) * c.one_minus_beta1
+    exp_avg_sq.copy_(exp_avg_sq * c.beta2 + grad * c.one_minus_beta2 * grad)
+    denominator = codes.square_root(exp_avg_sq) * c.root_correction + c.eps
+    return master * c.decay - exp_avg * c.step_size / denominator
+
+
 def adamw(batch: AdamWBatch) -> None:
     for weight, extension, grad, exp_avg, exp_avg_sq, c, guard in zip(*batch, strict=True):
-        if guard is not None and not guard.isfinite():
-            continue
-        weight, exp_avg, exp_avg_sq = weight.view(-1), exp_avg.view(-1), exp_avg_sq.view(-1)
-        extension = None if extension is None else extension.view(-1)
+        if guard is None or guard.isfinite():
+            weight = weight.view(-1)
+            extension = None if extension is None else extension.view(-1)
+            flat = grad.view(-1), exp_avg.view(-1), exp_avg_sq.view(-1)
+            store_master(_next_master(join_master(weight, extension), *flat, c), weight, extension)
 
-        # One operation at a time, so that nothing is fused and each is rounded to fp32.
-        grad = grad.view(-1).float() * c.grad_scale
-        exp_avg += (grad - exp_avg) * c.one_minus_beta1
-        exp_avg_sq.copy_(exp_avg_sq * c.beta2 + grad * c.one_minus_beta2 * grad)
-        # Torch's fp32 square root is not correctly rounded on every CPU.
-        denominator = exp_avg_sq.double().sqrt().float() * c.root_correction + c.eps
-        master = join_master(weight, extension) * c.decay - exp_avg * c.step_size / denominator
 
-        new_weight, new_extension = split_master(master, weight.dtype)
-        weight.copy_(new_weight)
-        if extension is not None and new_extension is not None:
-            extension.copy_(new_extension)
+def compact_adamw(batch: CompactAdamWBatch) -> None:
+    for weight, extension, grad, *coded, seed, c, guard in zip(*batch, strict=True):
+        if guard is None or guard.isfinite():
+            m_codes, m_scales, v_codes, v_scales = coded
+            m, v = codes.decode(m_codes, m_scales), codes.decode(v_codes, v_scales)
+            master = _next_master(join_master(weight, extension), grad, m, v, c)
+            noise = codes.rounding_noise(seed, weight)
+            store_master(master, weight, extension, noise & 0xFF)
+            codes.encode(m, m_codes, m_scales, (noise >> 8) & 0xFFF)
+            codes.encode(v, v_codes, v_scales, noise >> 20)
 
 
 def sum_squares(batch: SquaresBatch) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numba
 import torch
 from llvmlite import ir
-from numba import float32, int16, int32, types, uint16, uint32
+from numba import float32, int8, int16, int32, types, uint16, uint32
 from numba.extending import intrinsic
 
 from shardwise.kernels.master import BF16_INFINITY, BF16_NAN
@@ -28,8 +28,8 @@ def _conversion(source: Any, target: Any, emit: Callable[[Any, Any], Any]) -> An
 pointer = _conversion(
     types.int64, types.voidptr, lambda b, x: b.inttoptr(x, ir.IntType(8).as_pointer())
 )
-_float_from_bits = _conversion(uint32, float32, lambda b, x: b.bitcast(x, ir.FloatType()))
-_bits_of_float = _conversion(float32, uint32, lambda b, x: b.bitcast(x, ir.IntType(32)))
+float_from_bits = _conversion(uint32, float32, lambda b, x: b.bitcast(x, ir.FloatType()))
+bits_of_float = _conversion(float32, uint32, lambda b, x: b.bitcast(x, ir.IntType(32)))
 _float_from_half = _conversion(
     uint16, float32, lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), ir.FloatType())
 )
@@ -49,29 +49,49 @@ def _load_fp32(weight: Array, extension: Array, i: int) -> Any:
 
 
 @compiled
-def _store_fp32(weight: Array, extension: Array, i: int, master: float) -> None:
+def _store_fp32(weight: Array, extension: Array, i: int, master: float, noise: int = 0) -> None:
     weight[i] = master
 
 
 @compiled
 def _widen_bf16(value: int) -> Any:
-    return _float_from_bits(uint32(uint32(value) << 16))
+    return float_from_bits(uint32(uint32(value) << 16))
+
+
+@compiled
+def _join_bf16(top: int, remainder: int) -> Any:
+    magnitude = uint16(top & 0x7FFF)
+    is_ordinary = (magnitude != 0) & (magnitude < BF16_INFINITY)
+    return float_from_bits(uint32((int32(top) << 16) + int32(remainder) * is_ordinary))
+
+
+@compiled
+def _bits_to_round(master: float) -> Any:
+    return bits_of_float(master) if master == master else uint32(BF16_NAN << 16)
 
 
 @compiled
 def _load_bf16(weight: Array, extension: Array, i: int) -> Any:
-    top = weight[i]
-    magnitude = uint16(top & 0x7FFF)
-    is_ordinary = (magnitude != 0) & (magnitude < BF16_INFINITY)
-    remainder = int32(extension[i]) * is_ordinary
-    return _float_from_bits(uint32((int32(top) << 16) + remainder))
+    return _join_bf16(weight[i], extension[i])
 
 
 @compiled
-def _store_bf16(weight: Array, extension: Array, i: int, master: float) -> None:
-    bits = _bits_of_float(master) if master == master else uint32(BF16_NAN << 16)
+def _store_bf16(weight: Array, extension: Array, i: int, master: float, noise: int = 0) -> None:
+    bits = _bits_to_round(master)
     weight[i] = uint16(uint32(bits + 0x8000) >> 16)
     extension[i] = int16(bits)
+
+
+@compiled
+def _load_compact_bf16(weight: Array, extension: Array, i: int) -> Any:
+    return _join_bf16(weight[i], int32(extension[i]) << 8)
+
+
+@compiled
+def _store_compact_bf16(weight: Array, extension: Array, i: int, master: float, noise: int) -> None:
+    bits = uint32(_bits_to_round(master) + noise)
+    weight[i] = uint16(uint32(bits + 0x8000) >> 16)
+    extension[i] = int8(bits >> 8)
 
 
 @compiled
@@ -86,7 +106,7 @@ def _load_fp16(weight: Array, extension: Array, i: int) -> Any:
 
 
 @compiled
-def _store_fp16(weight: Array, extension: Array, i: int, master: float) -> None:
+def _store_fp16(weight: Array, extension: Array, i: int, master: float, noise: int = 0) -> None:
     weight[i] = _half_of_float(master)
     extension[i] = master
 
@@ -103,4 +123,7 @@ FORMATS = {
     torch.float32: Format(float32, float32, _widen_fp32, _load_fp32, _store_fp32),
     torch.bfloat16: Format(uint16, int16, _widen_bf16, _load_bf16, _store_bf16),
     torch.float16: Format(uint16, float32, _widen_fp16, _load_fp16, _store_fp16),
+}
+COMPACT_FORMATS = FORMATS | {
+    torch.bfloat16: Format(uint16, int8, _widen_bf16, _load_compact_bf16, _store_compact_bf16)
 }

@@ -1,0 +1,96 @@
+"""Moments in 8 bits: a *code* for each value, and an fp32 *scale* for each group of a row.
+
+- An int8 code `c` stands for `scale * c * |c|`: a first moment.
+- A uint8 code `c` stands for `scale * c**4`: a second moment, whose root is then spaced likewise.
+
+A group's largest value gets the top code. An update rounds up or down at random, in proportion to
+the distances, so that an average which moves by less than one code a step still moves. The noise
+depends only on the step and on a value's index in the logical tensor.
+"""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Word = TypeVar("Word", int, Tensor)
+
+GROUP = 128
+
+SIGNED_TOP = float(127**2)
+SQUARES_TOP = float(255**4)
+#: For any second moment above zero. Its root is then as far below the group's largest as the
+#: least first moment is, so that rounding cannot blow up their quotient.
+LEAST_SQUARES_CODE = 2.0
+#: A scale and its inverse are finite, normal numbers.
+LEAST_SCALE = 2.0**-120
+LARGEST_BITS = 0x7E800000
+
+#: Of a value's 32 bits of noise, the remainder takes the low 8 and each moment 12.
+NOISE_LEVELS = 1 << 12
+NOISE_STRIDE = 0x9E3779B1
+# Chris Wellons's "lowbias32" integer hash.
+HASH_FACTORS = (0x7FEB352D, 0x846CA68B)
+_WORD = 0xFFFFFFFF
+
+
+def groups_in(width: int) -> int:
+    return -(-width // GROUP)
+
+
+def noise_seed(step: int, origin: int) -> int:
+    """For a run of values of which the first has index `origin` in the logical tensor."""
+    return (_hash(step & _WORD) + origin * NOISE_STRIDE) & _WORD
+
+
+def rounding_noise(seed: int, like: Tensor) -> Tensor:
+    """32 bits for each value, in int64."""
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return _hash((index * NOISE_STRIDE + seed) & _WORD)
+
+
+def _hash(word: Word) -> Word:
+    word = ((word ^ (word >> 16)) * HASH_FACTORS[0]) & _WORD
+    word = ((word ^ (word >> 15)) * HASH_FACTORS[1]) & _WORD
+    return word ^ (word >> 16)
+
+
+def decode(codes: Tensor, scales: Tensor) -> Tensor:
+    """`scales` has the leading dimensions of `codes`, and then one for the groups of a row."""
+    rows = codes.flatten(scales.ndim - 1).float()
+    spread = scales.repeat_interleave(GROUP, dim=-1)[..., : rows.shape[-1]]
+    powers = rows * rows.abs() if codes.dtype == torch.int8 else (rows * rows).square_()
+    return powers.mul_(spread).view(codes.shape)
+
+
+def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Tensor | None = None) -> None:
+    """Write `codes` and `scales`. `noise` is below `NOISE_LEVELS`; without it, the nearest wins."""
+    rows = values.float().flatten(scales.ndim - 1)
+    width, is_signed = rows.shape[-1], codes.dtype == torch.int8
+    top = SIGNED_TOP if is_signed else SQUARES_TOP
+
+    # By their bits, so that a NaN cannot spread to the scale.
+    bits = pad(rows.abs().view(torch.int32), (0, -width % GROUP)).unflatten(-1, (-1, GROUP))
+    largest = bits.amax(dim=-1).clamp_(max=LARGEST_BITS).view(torch.float32)
+    scale = (largest * (1 / top)).clamp_(min=LEAST_SCALE)
+    level = rows.abs() * scale.reciprocal().repeat_interleave(GROUP, dim=-1)[..., :width]
+    level = torch.where(level < top, level, top)
+
+    lower = (square_root(level) if is_signed else square_root(square_root(level))).floor_()
+    below, above = lower.square(), (lower + 1).square_()
+    if not is_signed:
+        below, above = below.square_(), above.square_()
+    chance = 0.5 if noise is None else (noise.view(rows.shape).float() + 0.5) * (1 / NOISE_LEVELS)
+    code = lower + (chance * (above - below) < level - below)
+    if is_signed:
+        code = torch.where(rows < 0, -code, code)
+    else:
+        code = torch.where(rows > 0, code.clamp(min=LEAST_SQUARES_CODE), code)
+    codes.copy_(code.view(codes.shape))
+    scales.copy_(scale)
+
+
+def square_root(values: Tensor) -> Tensor:
+    """Torch's own fp32 square root is not correctly rounded on every CPU."""
+    return values.double().sqrt_().float()

@@ -1,0 +1,166 @@
+"""AdamW on 8-bit moments, which `codes` defines.
+
+A group is decoded and updated in one loop, which also finds its new scales, and encoded in another.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import carray, float32, int8, int32, uint8, uint32
+
+from shardwise.kernels import codes
+from shardwise.kernels.arguments import CompactAdamWBatch
+from shardwise.kernels.codes import GROUP, HASH_FACTORS, LARGEST_BITS, NOISE_STRIDE
+from shardwise.kernels.cpu.exact import adamw_step, as_tuple
+from shardwise.kernels.cpu.formats import (
+    COMPACT_FORMATS,
+    Array,
+    bits_of_float,
+    compiled,
+    float_from_bits,
+    pointer,
+)
+from shardwise.kernels.cpu.tables import addresses, run_update
+
+# Numba would widen to fp64 whatever meets a Python float.
+_ZERO, _HALF, _ONE = map(np.float32, (0, 0.5, 1))
+_SIGNED_TOP, _SIGNED_UNIT = map(np.float32, (codes.SIGNED_TOP, 1 / codes.SIGNED_TOP))
+_SQUARES_TOP, _SQUARES_UNIT = map(np.float32, (codes.SQUARES_TOP, 1 / codes.SQUARES_TOP))
+_LEAST_SCALE, _LEAST_CODE = map(np.float32, (codes.LEAST_SCALE, codes.LEAST_SQUARES_CODE))
+_NOISE_UNIT = np.float32(1 / codes.NOISE_LEVELS)
+
+
+@compiled
+def _hash(word: int) -> Any:
+    word = uint32(uint32(word ^ (word >> 16)) * uint32(HASH_FACTORS[0]))
+    word = uint32(uint32(word ^ (word >> 15)) * uint32(HASH_FACTORS[1]))
+    return uint32(word ^ (word >> 16))
+
+
+@compiled
+def _magnitude_bits(value: float) -> Any:
+    return int32(bits_of_float(value) & 0x7FFFFFFF)
+
+
+@compiled
+def _scale(largest_bits: int, unit: float) -> Any:
+    return max(float_from_bits(uint32(min(largest_bits, LARGEST_BITS))) * unit, _LEAST_SCALE)
+
+
+@compiled
+def _rounds_up(level: float, below: float, above: float, noise: int) -> Any:
+    chance = (float32(int32(noise)) + _HALF) * _NOISE_UNIT
+    return chance * (above - below) < level - below
+
+
+@compiled
+def _encode_signed(values: Array, scale: float, noise: Array, out: Array) -> None:
+    inverse = _ONE / scale
+    for i in range(out.size):
+        level = abs(values[i]) * inverse
+        level = level if level < _SIGNED_TOP else _SIGNED_TOP
+        lower = np.floor(np.sqrt(level))
+        upper = lower + _ONE
+        is_up = _rounds_up(level, lower * lower, upper * upper, (noise[i] >> 8) & 0xFFF)
+        code = upper if is_up else lower
+        out[i] = int8(int32(-code if values[i] < _ZERO else code))
+
+
+@compiled
+def _fourth_power(value: float) -> float:
+    return (value * value) * (value * value)
+
+
+@compiled
+def _encode_squares(values: Array, scale: float, noise: Array, out: Array) -> None:
+    inverse = _ONE / scale
+    for i in range(out.size):
+        level = abs(values[i]) * inverse
+        level = level if level < _SQUARES_TOP else _SQUARES_TOP
+        lower = np.floor(np.sqrt(np.sqrt(level)))
+        upper = lower + _ONE
+        is_up = _rounds_up(level, _fourth_power(lower), _fourth_power(upper), noise[i] >> 20)
+        code = upper if is_up else lower
+        out[i] = uint8(int32(_LEAST_CODE if (values[i] > _ZERO) & (code < _LEAST_CODE) else code))
+
+
+@cache
+def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
+    weight_type, extension_type, _, load_master, store_master = COMPACT_FORMATS[weight_dtype]
+    grad_type, _, widen, _, _ = COMPACT_FORMATS[grad_dtype]
+
+    @compiled
+    def update_group(
+        tensors: Any, m_scale: float, v_scale: float, seed: int, scratch: Any, c: Any
+    ) -> Any:
+        """Returns the new scales."""
+        weight, extension, grad, m_codes, v_codes = tensors
+        ms, vs, masters, noise = scratch
+        m_bits = v_bits = int32(0)
+        for i in range(weight.size):
+            m_code = float32(m_codes[i])
+            masters[i], m, v = adamw_step(
+                load_master(weight, extension, i),
+                widen(grad[i]),
+                m_code * abs(m_code) * m_scale,
+                _fourth_power(float32(v_codes[i])) * v_scale,
+                c,
+            )
+            ms[i], vs[i] = m, v
+            m_bits, v_bits = max(m_bits, _magnitude_bits(m)), max(v_bits, _magnitude_bits(v))
+        for i in range(weight.size):
+            noise[i] = _hash(uint32(seed + i * NOISE_STRIDE))
+            store_master(weight, extension, i, masters[i], noise[i] & 0xFF)
+        m_scale, v_scale = _scale(m_bits, _SIGNED_UNIT), _scale(v_bits, _SQUARES_UNIT)
+        _encode_signed(ms, m_scale, noise, m_codes)
+        _encode_squares(vs, v_scale, noise, v_codes)
+        return m_scale, v_scale
+
+    @compiled
+    def update_rows(entry: Array, first: int, last: int, scratch: Any, c: Any) -> None:
+        size, _, weight, extension, grad, m_codes, m_at, v_codes, v_at, seed, width = entry
+        groups = (width + GROUP - 1) // GROUP
+        m_scales = carray(pointer(m_at), size // width * groups, float32)
+        v_scales = carray(pointer(v_at), size // width * groups, float32)
+        for row in range(first, last):
+            for group in range(groups):
+                start, at = row * width + group * GROUP, row * groups + group
+                stop = min(start + GROUP, (row + 1) * width)
+                tensors = (
+                    carray(pointer(weight), size, weight_type)[start:stop],
+                    carray(pointer(extension), size, extension_type)[start:stop],
+                    carray(pointer(grad), size, grad_type)[start:stop],
+                    carray(pointer(m_codes), size, int8)[start:stop],
+                    carray(pointer(v_codes), size, uint8)[start:stop],
+                )
+                m_scales[at], v_scales[at] = update_group(
+                    tensors, m_scales[at], v_scales[at], seed + start * NOISE_STRIDE, scratch, c
+                )
+
+    @compiled
+    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
+        floats = np.empty((3, GROUP), np.float32)
+        scratch = floats[0], floats[1], floats[2], np.empty(GROUP, np.uint32)
+        offset = 0
+        for entry in table:
+            size, width = entry[0], entry[-1]
+            # A row belongs to the range that has its last element.
+            first, last = max(start - offset, 0) // width, min(stop - offset, size) // width
+            offset += size
+            update_rows(entry, first, last, scratch, as_tuple(coefficients[entry[1]]))
+
+    return kernel
+
+
+def compact_adamw(batch: CompactAdamWBatch) -> None:
+    run_update(
+        _kernel,
+        batch,
+        *map(addresses, (batch.exp_avg_codes, batch.exp_avg_scales)),
+        *map(addresses, (batch.exp_avg_sq_codes, batch.exp_avg_sq_scales)),
+        batch.seeds,
+        [weight.shape[1] for weight in batch.weights],
+    )

@@ -1,0 +1,68 @@
+"""AdamW on fp32 moments."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import carray, float32
+
+from shardwise.kernels.arguments import AdamWBatch
+from shardwise.kernels.cpu.formats import FORMATS, Array, compiled, pointer
+from shardwise.kernels.cpu.tables import addresses, run_update
+
+
+@compiled
+def as_tuple(c: Array) -> Any:
+    """Coefficients that a loop can keep in registers, since no store can change them."""
+    return c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]
+
+
+@compiled
+def adamw_step(master: float, grad: float, m: float, v: float, c: Any) -> Any:
+    """The next master and moments of one element."""
+    grad_scale, decay, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size = c
+    g = grad * grad_scale
+    m = m + (g - m) * one_minus_beta1
+    v = v * beta2 + g * one_minus_beta2 * g
+    return master * decay - m * step_size / (np.sqrt(v) * root_correction + eps), m, v
+
+
+@cache
+def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
+    weight_type, extension_type, _, load_master, store_master = FORMATS[weight_dtype]
+    grad_type, _, widen, _, _ = FORMATS[grad_dtype]
+
+    @compiled
+    def update(
+        weight: Array, extension: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, c: Any
+    ) -> None:
+        for i in range(weight.size):
+            master, exp_avg[i], exp_avg_sq[i] = adamw_step(
+                load_master(weight, extension, i), widen(grad[i]), exp_avg[i], exp_avg_sq[i], c
+            )
+            store_master(weight, extension, i, master)
+
+    @compiled
+    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
+        offset = 0
+        for row in table:
+            size, which, weight, extension, grad, exp_avg, exp_avg_sq = row
+            first, last = max(start - offset, 0), min(stop - offset, size)
+            offset += size
+            if first < last:
+                update(
+                    carray(pointer(weight), size, weight_type)[first:last],
+                    carray(pointer(extension), size, extension_type)[first:last],
+                    carray(pointer(grad), size, grad_type)[first:last],
+                    carray(pointer(exp_avg), size, float32)[first:last],
+                    carray(pointer(exp_avg_sq), size, float32)[first:last],
+                    as_tuple(coefficients[which]),
+                )
+
+    return kernel
+
+
+def adamw(batch: AdamWBatch) -> None:
+    run_update(_kernel, batch, addresses(batch.exp_avgs), addresses(batch.exp_avg_sqs))

@@ -1,0 +1,20 @@
+"""The kernels in Triton, launched on the current stream.
+
+Division and roots round to nearest and nothing is fused, so results equal the reference's.
+"""
+
+import torch
+
+from shardwise.kernels.arguments import SquaresBatch
+from shardwise.kernels.gpu.compact import compact_adamw
+from shardwise.kernels.gpu.exact import adamw
+from shardwise.kernels.gpu.formats import BLOCK
+from shardwise.kernels.gpu.squares import sum_squares
+
+__all__ = ["adamw", "compact_adamw", "sum_squares", "try_launch"]
+
+
+def try_launch(device: torch.device) -> None:
+    """Raise if Triton cannot build and launch a kernel on this machine."""
+    values = torch.ones(BLOCK, dtype=torch.float32, device=device)
+    sum_squares(SquaresBatch([values], [BLOCK], [values.new_empty(1, dtype=torch.float64)]))

@@ -1,0 +1,64 @@
+"""AdamW on fp32 moments."""
+
+import triton
+import triton.language as tl
+
+from shardwise.kernels.arguments import AdamWBatch
+from shardwise.kernels.gpu.formats import BLOCK, LAUNCH_OPTIONS, load_master, store_master, widen
+
+
+@triton.jit
+def is_not_finite(guard: tl.tensor) -> tl.tensor:
+    # By its exponent, because comparisons with NaN are false.
+    return (tl.load(guard).to(tl.int64, bitcast=True) >> 52) & 0x7FF == 0x7FF
+
+
+@triton.jit
+def adamw_step(
+    master: tl.tensor, grad: tl.tensor, m: tl.tensor, v: tl.tensor, c: tl.tuple
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The next masters and moments."""
+    grad_scale, decay, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size = c
+    g = grad * grad_scale
+    m += (g - m) * one_minus_beta1
+    v = v * beta2 + g * one_minus_beta2 * g
+    return master * decay - tl.div_rn(m * step_size, tl.sqrt_rn(v) * root_correction + eps), m, v
+
+
+@triton.jit
+def adamw_kernel(
+    weight: tl.tensor,
+    extension: tl.tensor,
+    grad: tl.tensor,
+    exp_avg: tl.tensor,
+    exp_avg_sq: tl.tensor,
+    guard: tl.tensor,
+    size: tl.tensor,
+    coefficients: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    if guard is not None:  # noqa: SIM102 (the outer test is settled when compiling)
+        if is_not_finite(guard):
+            return
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    master, m, v = adamw_step(
+        load_master(weight, extension, at, inside),
+        widen(tl.load(grad + at, inside, other=0.0)),
+        tl.load(exp_avg + at, inside, other=0.0),
+        tl.load(exp_avg_sq + at, inside, other=1.0),
+        coefficients,
+    )
+    tl.store(exp_avg + at, m, inside)
+    tl.store(exp_avg_sq + at, v, inside)
+    store_master(weight, extension, at, inside, master, 0)
+
+
+def adamw(batch: AdamWBatch) -> None:
+    for weight, *tensors, coefficients, guard in zip(*batch, strict=True):
+        if size := weight.numel():
+            adamw_kernel[(triton.cdiv(size, BLOCK),)](
+                *(weight, *tensors, guard, size, tuple(map(float, coefficients))),
+                BLOCK=BLOCK,
+                **LAUNCH_OPTIONS,
+            )

@@ -1,0 +1,67 @@
+"""How the Triton kernels read and write each floating-point format.
+
+bf16 is converted with integer operations, which Triton's interpreter also gets right.
+"""
+
+import triton
+import triton.language as tl
+
+from shardwise.kernels import master
+
+# Four elements a thread. With more, 16-bit and 32-bit values would meet through shared memory.
+BLOCK = 512
+LAUNCH_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+_BF16_INFINITY = tl.constexpr(master.BF16_INFINITY)
+_NAN_BITS = tl.constexpr(master.BF16_NAN << 16)
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16:
+        values = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def load_master(
+    weight: tl.tensor, extension: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    stored = tl.load(weight + at, inside, other=0.0)
+    value = widen(stored)
+    if stored.dtype == tl.bfloat16:
+        bits = value.to(tl.int32, bitcast=True)
+        magnitude = (bits >> 16) & 0x7FFF
+        remainder = tl.load(extension + at, inside, other=0).to(tl.int32)
+        if extension.dtype.element_ty == tl.int8:
+            remainder <<= 8
+        bits += tl.where((magnitude != 0) & (magnitude < _BF16_INFINITY), remainder, 0)
+        value = bits.to(tl.float32, bitcast=True)
+    elif stored.dtype == tl.float16:
+        whole = tl.load(extension + at, inside, other=0.0)
+        value = tl.where(whole.to(tl.float16).to(tl.float32) == value, whole, value)
+    return value
+
+
+@triton.jit
+def store_master(
+    weight: tl.tensor,
+    extension: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    value: tl.tensor,
+    noise: tl.tensor,
+) -> None:
+    """`noise`, below 256, rounds an 8-bit remainder. It is 0 for any other extension."""
+    if weight.dtype.element_ty == tl.bfloat16:
+        bits = tl.where(value == value, value.to(tl.int32, bitcast=True), _NAN_BITS) + noise
+        top = ((bits + 0x8000) >> 16).to(tl.int16)
+        tl.store(weight + at, top.to(tl.bfloat16, bitcast=True), inside)
+        if extension.dtype.element_ty == tl.int8:
+            bits >>= 8
+        tl.store(extension + at, bits.to(extension.dtype.element_ty), inside)
+    elif weight.dtype.element_ty == tl.float16:
+        tl.store(weight + at, value.to(tl.float16), inside)
+        tl.store(extension + at, value, inside)
+    else:
+        tl.store(weight + at, value, inside)
