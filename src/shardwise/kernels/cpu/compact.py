@@ -98,22 +98,22 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
     ) -> Any:
         """Returns the new scales."""
         weight, extension, grad, m_codes, v_codes = tensors
-        ms, vs, masters, noise = scratch
+        ms, vs, noise = scratch
+        for i in range(GROUP):
+            noise[i] = _hash(uint32(seed + i * NOISE_STRIDE))
         m_bits = v_bits = int32(0)
         for i in range(weight.size):
             m_code = float32(m_codes[i])
-            masters[i], m, v = adamw_step(
+            master, m, v = adamw_step(
                 load_master(weight, extension, i),
                 widen(grad[i]),
                 m_code * abs(m_code) * m_scale,
                 _fourth_power(float32(v_codes[i])) * v_scale,
                 c,
             )
+            store_master(weight, extension, i, master, uint8(noise[i]))
             ms[i], vs[i] = m, v
             m_bits, v_bits = max(m_bits, _magnitude_bits(m)), max(v_bits, _magnitude_bits(v))
-        for i in range(weight.size):
-            noise[i] = _hash(uint32(seed + i * NOISE_STRIDE))
-            store_master(weight, extension, i, masters[i], noise[i] & 0xFF)
         m_scale, v_scale = _scale(m_bits, _SIGNED_UNIT), _scale(v_bits, _SQUARES_UNIT)
         _encode_signed(ms, m_scale, noise, m_codes)
         _encode_squares(vs, v_scale, noise, v_codes)
@@ -142,8 +142,7 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
 
     @compiled
     def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
-        floats = np.empty((3, GROUP), np.float32)
-        scratch = floats[0], floats[1], floats[2], np.empty(GROUP, np.uint32)
+        scratch = np.empty(GROUP, float32), np.empty(GROUP, float32), np.empty(GROUP, uint32)
         offset = 0
         for entry in table:
             size, width = entry[0], entry[-1]
