@@ -7,11 +7,13 @@ import weakref
 import pytest
 import torch
 
+from shardwise.kernels.lanes import ThreadEvent
 from shardwise.schedule.failure import Failure
-from shardwise.schedule.lanes import ThreadEvent
-from shardwise.schedule.pipeline import Job, Pipeline
+from shardwise.schedule.job import Job
+from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.staging import Staging, Transfer
-from shardwise.storage.arena import allocate
+from shardwise.storage.arena import Arena
+from shardwise.storage.extents import Extent
 from support.engines import DelayedAccelerator
 
 CPU = torch.device("cpu")
@@ -35,7 +37,7 @@ def pipeline():
 
 
 def submit(pipeline, work, *, priority=0, previous=(), staged=True):
-    extent = allocate([(16, {"x": torch.float32})], CPU)[0]["x"]
+    extent = Extent(Arena(64, CPU), 0, 16, torch.float32)
     staging = Staging([Transfer(extent, True, True)] if staged else [])
     job = Job(pipeline.engine, lambda _: work(), staging, priority, previous)
     pipeline.submit(job)

@@ -3,7 +3,8 @@ import torch
 
 import shardwise as sw
 from shardwise.schedule.staging import Staging, Transfer
-from shardwise.storage.arena import allocate
+from shardwise.storage.arena import Arena
+from shardwise.storage.extents import allocate
 from shardwise.storage.host import available_host_bytes
 from shardwise.storage.sizes import parse_bytes
 
@@ -32,6 +33,7 @@ def test_sizes(size, count):
         ({"tier": "cpu", "device_budget": 0.5}, "not a size"),
         ({"device_budget": 1}, "no meaning on the 'device' tier"),
         ({"tier": "cpu", "path": "swap"}, "path has no meaning"),
+        ({"tier": "disk"}, "needs a folder as its path"),
         ({"tier": "cpu", "host_budget": 1}, "host_budget has no meaning"),
     ],
 )
@@ -73,10 +75,8 @@ def test_available_memory_is_within_the_containers_limit(tmp_path, files, expect
 
 
 def test_staging_moves_neighbours_together_and_leaves_the_rest_alone():
-    extents = [
-        e["x"]
-        for e in allocate([(n, {"x": torch.int16}) for n in (3, 40, 1, 9)], torch.device("cpu"))
-    ]
+    requests = [{"x": (count, torch.int16)} for count in (3, 40, 1, 9)]
+    extents = [e["x"] for e in allocate(requests, lambda size: Arena(size, torch.device("cpu")))]
     moved = [extents[0], extents[1], extents[3]]
     staging = Staging(Transfer(extent, True, True) for extent in moved)
     buffer = torch.empty(staging.nbytes, dtype=torch.uint8)

@@ -1,22 +1,28 @@
 """Every tier, budget, overlap mode and chunk size gives the plain run, bit for bit."""
 
 import itertools
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
 import shardwise as sw
-from shardwise.schedule import lanes, slots
+from shardwise.kernels import lanes
+from shardwise.schedule import slots
 from support.rules import ColumnMomentum
-from support.training import assert_identical, run
+from support.training import SWAP, assert_identical, run
 
 STORAGES = {
     "device": sw.Storage(),
     "cpu": sw.Storage("cpu"),
     "budget": sw.Storage("cpu", device_budget="300KB"),
+    "disk": sw.Storage("disk", path=SWAP),
+    "three tiers": sw.Storage("disk", path=SWAP, device_budget="60KB", host_budget="200KB"),
 }
-MODES = list(itertools.product(STORAGES, [None, "forward", "backward"], [False, True]))
+MODES = list(
+    itertools.product(["device", "cpu", "disk"], [None, "forward", "backward"], [False, True])
+)
 REAL_ENGINES, REAL_CHUNK_BYTES = lanes.engine_for, slots.CHUNK_BYTES
 
 
@@ -28,12 +34,14 @@ def plain_run(dtype, device, **keywords):
         return run(dtype, device, **keywords)
 
 
-def check(dtype, device, storage, overlap, offload_grads, **keywords):
+def check(dtype, device, storage, overlap, offload_grads, precision="exact", **keywords):
     if overlap != "backward":
         keywords["max_grad_norm"] = 0.5
-    placement = {"storage": STORAGES[storage], "overlap": overlap, "offload_grads": offload_grads}
+    storage = replace(STORAGES[storage], precision=precision)
+    placement = {"storage": storage, "overlap": overlap, "offload_grads": offload_grads}
     assert_identical(
-        run(dtype, device, **placement, **keywords), plain_run(dtype, device, **keywords)
+        run(dtype, device, **placement, **keywords),
+        plain_run(dtype, device, storage=sw.Storage(precision=precision), **keywords),
     )
 
 
@@ -45,6 +53,14 @@ def test_adamw(device, dtype, micro_batches, storage, overlap, offload_grads):
     check(dtype, device, storage, overlap, offload_grads, micro_batches=micro_batches)
 
 
+@pytest.mark.parametrize("storage", ["cpu", "disk", "three tiers"])
+@pytest.mark.parametrize(
+    ("overlap", "offload_grads"), [(None, False), ("forward", True), ("backward", False)]
+)
+def test_compact_state(device, storage, overlap, offload_grads):
+    check(torch.bfloat16, device, storage, overlap, offload_grads, "compact", micro_batches=2)
+
+
 @pytest.mark.parametrize("overlap", [None, "forward", "backward"])
 def test_fp16_weights(device, overlap):
     check(torch.float16, device, "budget", overlap, True, micro_batches=2)
@@ -53,4 +69,11 @@ def test_fp16_weights(device, overlap):
 @pytest.mark.parametrize("offload_grads", [False, True])
 @pytest.mark.parametrize("overlap", [None, "forward", "backward"])
 def test_a_rule_that_measures(device, overlap, offload_grads):
-    check(torch.bfloat16, device, "budget", overlap, offload_grads, optimizer_class=ColumnMomentum)
+    check(
+        torch.bfloat16,
+        device,
+        "three tiers",
+        overlap,
+        offload_grads,
+        optimizer_class=ColumnMomentum,
+    )

@@ -212,9 +212,9 @@ def test_the_first_forward_may_be_in_inference_mode(slow_lanes):
 def test_bytes_a_parameter(dtype, offload_grads, size):
     model, optimizer = build(dtype, storage=sw.Storage("cpu"), offload_grads=offload_grads)
     count = sum(param.numel() for param in model.parameters() if param.requires_grad)
-    assert optimizer.memory() == {"device": 0, "cpu": size * count}
+    assert optimizer.memory() == {"device": 0, "cpu": size * count, "disk": 0}
     optimizer.bind()
-    assert optimizer.memory() == {"device": 0, "cpu": size * count}
+    assert optimizer.memory() == {"device": 0, "cpu": size * count, "disk": 0}
     extents = [
         e for slot in optimizer.update_scheduler.slots.values() for e in slot.extents.values()
     ]
@@ -253,7 +253,7 @@ def test_deleting_the_optimizer_frees_its_state_threads_and_hooks(slow_lanes):
     model, optimizer = build(storage=sw.Storage("cpu"), overlap="backward", offload_grads=True)
     train(model, optimizer, range(2))
     arena = weakref.ref(
-        next(iter(optimizer.update_scheduler.slots.values())).extents["exp_avg"].arena
+        next(iter(optimizer.update_scheduler.slots.values())).extents["exp_avg"].home
     )
     gc.disable()
     try:

@@ -3,8 +3,9 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from shardwise.schedule import lanes, slots
-from shardwise.schedule.lanes import Engine, ThreadLane
+from shardwise.kernels import lanes
+from shardwise.kernels.lanes import Engine, ThreadLane
+from shardwise.schedule import slots
 
 # Cuts the awkward model's larger weights into several pieces, and makes the ring wrap.
 SMALL_CHUNK_BYTES = 40_000

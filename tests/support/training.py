@@ -1,3 +1,4 @@
+import tempfile
 from contextlib import ExitStack, nullcontext
 
 import torch
@@ -5,6 +6,9 @@ import torch.distributed as dist
 
 import shardwise as sw
 from support.models import awkward, tokens, two_groups
+
+# Every optimizer makes, and removes, a folder of its own in here.
+SWAP = tempfile.gettempdir()
 
 
 def build(

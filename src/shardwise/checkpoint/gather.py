@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from shardwise.checkpoint.boxes import Box
 from shardwise.checkpoint.live import Address, Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
+from shardwise.kernels.codes import decode
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
+from shardwise.schedule.rule import coded_names
 
 
 def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
@@ -20,7 +22,7 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
 
     Every rank must call this. The result is `{"model": {name: tensor}, "optimizer": {"state":
     {name: {...}}, "param_groups": [...]}}`. Every tensor is on the CPU, and trained weights are
-    their fp32 masters.
+    their fp32 masters. Compact state is decoded.
     """
     picture = together(lambda: picture_to_save(model, optimizer))
     whole: dict[Address, Tensor] = {}
@@ -44,6 +46,10 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
         for key in address[:-1]:
             level = level.setdefault(str(key), {})
         level[str(address[-1])] = value
+    for state in result["optimizer"]["state"].values() if optimizer else ():
+        assert optimizer
+        for key in optimizer.update_scheduler.rule.codes.keys() - state.keys():
+            state[key] = decode(*map(state.pop, coded_names(key)))
     for alias, name in picture.ties.items():
         result["model"][alias] = result["model"][name]
     return result

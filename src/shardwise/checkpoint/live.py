@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint.boxes import Box
-from shardwise.kernels.master import join_master, split_master
+from shardwise.kernels.master import join_master, store_master
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import step_tensor
 from shardwise.parallel.internals import reshard
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import parameter_names, plain_name
 from shardwise.schedule.slots import Slot
+from shardwise.storage import paging
 
 #: Where something is in the nested dictionary of a checkpoint.
 Address = tuple[str | int, ...]
@@ -49,9 +50,9 @@ class LiveTensor:
     def read(self, box: Box) -> Tensor:
         """Part of this rank's part, on the host. It may alias the live memory."""
         index = box.index_in(self.box)
-        values = self.values[index].cpu()
+        values = paging.on_host(self.values[index])
         if self.extension is not None:
-            values = join_master(values, self.extension[index].cpu())
+            values = join_master(values, paging.on_host(self.extension[index]))
         return values.contiguous()
 
     def place_for(self, box: Box, dtype: torch.dtype) -> Tensor | None:
@@ -61,12 +62,16 @@ class LiveTensor:
 
     def write(self, box: Box, values: Tensor) -> None:
         index = box.index_in(self.box)
-        if self.extension is not None or self.values.dtype == torch.bfloat16:
-            # With or without a place for the remainder, a master rounds to the same weight.
-            values, extension = split_master(values.float(), self.values.dtype)
-            if self.extension is not None and extension is not None:
-                self.extension[index].copy_(extension)
-        self.values[index].copy_(values)
+        own, extension = (
+            self.values[index],
+            None if self.extension is None else self.extension[index],
+        )
+        with paging.visiting(own, extension, writing=True):
+            if extension is not None or own.dtype == torch.bfloat16:
+                # With or without a place for the remainder, a master rounds to the same weight.
+                store_master(values.float(), own, extension)
+            else:
+                own.copy_(values)
 
 
 @dataclass

@@ -3,17 +3,16 @@
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise.checkpoint import matching, plan
-from shardwise.checkpoint.boxes import Box
-from shardwise.checkpoint.errors import CheckpointError, blaming
+from shardwise.checkpoint import matching
+from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.extra import read_extra
 from shardwise.checkpoint.live import Address, LiveTensor, check_types, require_values, take_picture
-from shardwise.checkpoint.records import TensorRecord
+from shardwise.checkpoint.reads import Copy, Recode, copies, recodes
 from shardwise.checkpoint.stored import Stored
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
@@ -21,6 +20,8 @@ from shardwise.optim.state_dict import read_step
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ranks import rank, together
 from shardwise.parallel.structure import parameter_names
+from shardwise.schedule.fields import saved_fields
+from shardwise.schedule.rule import Rule, coded_names
 
 
 def load(
@@ -45,25 +46,12 @@ def load(
     return prepared.extra
 
 
-class _Read(NamedTuple):
-    record: TensorRecord
-    box: Box
-    target: LiveTensor
-
-    def run(self) -> None:
-        with blaming(self.record.storage.file):
-            place = self.target.place_for(self.box, self.record.dtype)
-            values = self.record.read(self.box, place)
-        if place is None:
-            self.target.write(self.box, values)
-
-
 class _Load:
     """Everything that can be checked is checked in the constructor, which changes nothing."""
 
     def __init__(self, stored: Stored, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._stored, self._model, self._optimizer = stored, model, optimizer
-        self._reads: list[_Read] = []
+        self._reads: list[Copy | Recode] = []
         self._steps: dict[str, int] = {}
 
         home = matching.optimizer_prefix(stored)
@@ -95,7 +83,7 @@ class _Load:
     def run(self) -> None:
         optimizer = self._optimizer
         with optimizer.update_scheduler.replacing_state() if optimizer else nullcontext():
-            in_threads(_Read.run, self._reads, lambda read: read.box.numel)
+            in_threads(lambda read: read.run(), self._reads, lambda read: read.box.numel)
             torch.autograd.graph.increment_version(self._model.parameters())
             if self._computed:
                 self._model.load_state_dict(self._computed, strict=False)
@@ -139,26 +127,37 @@ class _Load:
                 unwanted = {"params", "param_names", *(rule.torch_options.keys() - group.keys())}
                 self._groups.append({k: v for k, v in options.items() if k not in unwanted})
             for name, addresses in states.items():
-                self._plan_state(name, (*home, "state", name), {str(a[-1]) for a in addresses})
+                found = {str(address[-1]) for address in addresses}
+                self._plan_state(rule, name, (*home, "state", name), found)
         except ValueError as error:
             raise CheckpointError(
                 f"{stored.folder} does not suit {type(optimizer).__name__}: {error}"
             ) from None
 
-    def _plan_state(self, name: str, home: Address, found: set[str]) -> None:
-        slot = self._picture.slots[name]
-        expected = {"step", *slot.extents.keys() - {slot.extension}}
-        if found - {slot.extension} != expected:
-            raise ValueError(f"{name} has {sorted(found)}, not {sorted(expected)}")
-        self._steps[name] = read_step(self._stored.read((*home, "step")), name)
-        for key, tensor in slot.portable_state().items():
-            if key in found:
-                self._plan_tensor((*home, key), LiveTensor.of(slot.layout, tensor))
+    def _plan_state(self, rule: Rule, name: str, home: Address, found: set[str]) -> None:
+        stored, slot = self._stored, self._picture.slots[name]
+        shape = slot.layout.shape
+        try:
+            saved = saved_fields(rule, shape, found.difference([slot.extension]))
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
+        self._steps[name] = read_step(stored.read((*home, "step")), name)
+        own = {key: LiveTensor.of(slot.layout, t) for key, t in slot.portable_state().items()}
+        for key in sorted(own.keys() & found):
+            self._plan_tensor((*home, key), own[key])
+        for key in sorted(saved.keys() - own.keys()):
+            field = saved[key]
+            matching.check_tensor(stored, (*home, key), field.shape(shape, shape), field.dtype)
+        for key in rule.codes:
+            if (key in saved) != (key in own):
+                coded = coded_names(key)
+                there, here = ([key], coded) if key in saved else (coded, [key])
+                scales_shape = {**saved, **slot.fields}[coded[1]].shape(shape, shape)
+                addresses, targets = [(*home, k) for k in there], [own[k] for k in here]
+                self._reads += recodes(stored, addresses, targets, scales_shape)
         if slot.extension in found:  # torch saved our state dict, so the model's are not masters
             self._picture.tensors["model", name].extension = None
 
     def _plan_tensor(self, address: Address, target: LiveTensor) -> None:
-        matching.check_tensor(self._stored, address, target)
-        for record, overlap in self._stored.records(address, target.box):
-            parts = overlap.cut(plan.RECORD_BYTES // record.dtype.itemsize)
-            self._reads += (_Read(record, part, target) for part in parts)
+        matching.check_tensor(self._stored, address, target.shape, target.dtype)
+        self._reads += copies(self._stored, address, target)

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.live import Address, LiveTensor, Picture, dotted
+from shardwise.checkpoint.live import Address, Picture, dotted
 from shardwise.checkpoint.metadata import TensorEntry
 from shardwise.checkpoint.stored import Stored
 
@@ -53,7 +55,7 @@ def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
         )
     for (part, name, *_), tensor in picture.tensors.items():
         if part == "model" and name not in picture.computed:
-            check_tensor(stored, (*prefix, name), tensor)
+            check_tensor(stored, (*prefix, name), tensor.shape, tensor.dtype)
     for alias, name in picture.ties.items():
         if alias in saved and not stored.has_same_values((*prefix, alias), (*prefix, name)):
             raise CheckpointError(
@@ -61,20 +63,20 @@ def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
             )
 
 
-def check_tensor(stored: Stored, address: Address, tensor: LiveTensor) -> None:
+def check_tensor(
+    stored: Stored, address: Address, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
     entry, name = stored.entries.get(address), dotted(address)
     if not isinstance(entry, TensorEntry):
         raise CheckpointError(f"{stored.folder} lacks the tensor {name}")
-    if entry.shape != tuple(tensor.shape):
+    if entry.shape != tuple(shape):
         raise CheckpointError(
             f"{stored.folder} is of another model: {name} has shape {entry.shape} there, "
-            f"and {tuple(tensor.shape)} here"
+            f"and {tuple(shape)} here"
         )
-    floats = entry.dtype.is_floating_point and tensor.dtype.is_floating_point
-    if not floats and entry.dtype != tensor.dtype:
-        raise CheckpointError(
-            f"{name} is {entry.dtype} in {stored.folder}, and {tensor.dtype} here"
-        )
+    floats = entry.dtype.is_floating_point and dtype.is_floating_point
+    if not floats and entry.dtype != dtype:
+        raise CheckpointError(f"{name} is {entry.dtype} in {stored.folder}, and {dtype} here")
 
 
 def check_groups(

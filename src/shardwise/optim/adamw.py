@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardwise import kernels
-from shardwise.kernels import AdamWBatch, AdamWCoefficients
+from shardwise.kernels import AdamWBatch, AdamWCoefficients, CompactAdamWBatch
+from shardwise.kernels.codes import noise_seed
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_number
-from shardwise.schedule.rule import Chunk, Options, Rule
+from shardwise.schedule.rule import Chunk, Options, Rule, coded_names
 
 
 class AdamWRule(Rule):
     state: Mapping[str, torch.dtype] = {"exp_avg": torch.float32, "exp_avg_sq": torch.float32}
+    codes = MappingProxyType({"exp_avg": torch.int8, "exp_avg_sq": torch.uint8})
     torch_options = MappingProxyType(
         dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
         | {"foreach": None, "fused": None, "decoupled_weight_decay": True}
@@ -43,17 +45,19 @@ class AdamWRule(Rule):
             key: AdamWCoefficients.at_step(u.step, grad_scale=chunk.grad_scale, **u.options)
             for key, u in distinct.items()
         }
-        kernels.adamw(
-            AdamWBatch(
-                chunk.weights,
-                chunk.extensions,
-                chunk.grads,
-                chunk.state["exp_avg"],
-                chunk.state["exp_avg_sq"],
-                [coefficients[id(update)] for update in chunk.updates],
-                [update.guard for update in chunk.updates],
+        tensors = chunk.weights, chunk.extensions, chunk.grads
+        each = [coefficients[id(update)] for update in chunk.updates]
+        guards = [update.guard for update in chunk.updates]
+        if "exp_avg" in chunk.state:
+            moments = chunk.state["exp_avg"], chunk.state["exp_avg_sq"]
+            kernels.adamw(AdamWBatch(*tensors, *moments, each, guards))
+        else:
+            first, second = (
+                (chunk.state[codes], chunk.state[scales])
+                for codes, scales in map(coded_names, self.codes)
             )
-        )
+            seeds = list(map(noise_seed, (u.step for u in chunk.updates), chunk.origins))
+            kernels.compact_adamw(CompactAdamWBatch(*tensors, *first, *second, seeds, each, guards))
 
 
 class AdamW(Optimizer):

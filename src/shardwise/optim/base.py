@@ -19,6 +19,7 @@ from shardwise.schedule.scheduler import Scheduler
 from shardwise.schedule.settings import Overlap, Settings
 from shardwise.schedule.slots import Slot
 from shardwise.storage.policy import Storage
+from shardwise.storage.scratch import check_parent
 
 
 class CommonKeywords(TypedDict, total=False):
@@ -65,6 +66,10 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if model is None and settings.needs_model:
             raise ValueError(f"{settings.mode} needs model=, whose forward and backward it hooks")
+        if settings.storage.precision == "compact" and not rule.codes:
+            raise ValueError(f"{type(self).__name__} has no state that can be compact")
+        if settings.storage.path:
+            check_parent(settings.storage.path)
         rule.check(defaults)
         self._rule = rule
         super().__init__(params, defaults)
@@ -222,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         loads = check_state(self._rule, self.update_scheduler.slots, self.param_groups, given)
         with self.update_scheduler.replacing_state():
             for load in loads:
-                load.copy_in()
+                load.copy_in(self._rule)
 
     def _cleared_slots(self) -> list[Slot]:
         """Deleting entries of `state` is the usual way to reset an optimizer."""

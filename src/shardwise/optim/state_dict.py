@@ -1,5 +1,6 @@
 """Between slots and the dictionaries of `torch.optim.Optimizer.state_dict`."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.kernels import codes
+from shardwise.kernels.master import convert_remainder
 from shardwise.schedule.binding import Groups
-from shardwise.schedule.rule import Rule
-from shardwise.schedule.slots import EXTENSIONS, Slot
+from shardwise.schedule.fields import EXTENSIONS, saved_fields
+from shardwise.schedule.rule import Rule, coded_names
+from shardwise.schedule.slots import Slot
+from shardwise.storage import paging
 
 _EXTENSION_NAMES = {name for name, _ in EXTENSIONS.values()}
+# Changing a moment's precision takes several temporaries.
+_RECODED_AT_ONCE = 1 << 20
 
 
 class Loaded(NamedTuple):
@@ -21,13 +28,39 @@ class Loaded(NamedTuple):
     step: int
     tensors: dict[str, Tensor]
 
-    def copy_in(self) -> None:
+    @property
+    def drops_master(self) -> bool:
+        return bool(self.tensors.keys() & _EXTENSION_NAMES - {self.slot.extension})
+
+    def copy_in(self, rule: Rule) -> None:
         self.slot.step = self.step
-        for name, own in self.slot.portable_state().items():
-            if (given := self.tensors.get(name)) is None:
-                own.zero_()
-            elif given.data_ptr() != own.data_ptr():  # distributed checkpoints load in place
-                own.copy_(given)
+        state, given = self.slot.state(), self.tensors
+        for name in rule.codes if given else ():
+            if (name in state) != (name in given):
+                _recode(name, given, state)
+        for name, own in state.items():
+            value = given.get(name)
+            # Distributed checkpoints load in place.
+            if value is not None and value.data_ptr() != own.data_ptr():
+                with paging.visiting(own, writing=True), paging.visiting(value):
+                    own.copy_(convert_remainder(value, own.dtype))
+            elif value is None and (not given or name == self.slot.extension):
+                with paging.visiting(own, writing=True):
+                    own.zero_()
+
+
+def _recode(name: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    """Copy a moment from one precision to the other."""
+    exact, coded = (own, given) if name in own else (given, own)
+    tensors = exact[name], *(coded[key] for key in coded_names(name))
+    rows = max(1, _RECODED_AT_ONCE // math.prod(tensors[0].shape[1:]))
+    for values, some_codes, scales in zip(*(t.split(rows) for t in tensors), strict=True):
+        if exact is own:
+            with paging.visiting(values, writing=True):
+                values.copy_(codes.decode(some_codes, scales))
+        else:
+            with paging.visiting(some_codes, scales, writing=True):
+                codes.encode(values, some_codes, scales)
 
 
 def step_tensor(slot: Slot) -> Tensor:
@@ -85,7 +118,7 @@ def check_state(
                 loads.append(_check_entry(rule, slot, entry) if entry else Loaded(slot, 0, {}))
     if entries:
         raise ValueError(f"the saved state has an entry, {next(iter(entries))!r}, in no group")
-    if dropped := [load.slot.name for load in loads if load.tensors.keys() - load.slot.extents]:
+    if dropped := [load.slot.name for load in loads if load.drops_master]:
         warnings.warn(
             f"{dropped[0]} was saved with another dtype, so training goes on from the model's "
             "weights and not from the saved master weights",
@@ -95,25 +128,33 @@ def check_state(
 
 
 def _check_entry(rule: Rule, slot: Slot, entry: Mapping[str, Any]) -> Loaded:
-    expected = {"step", *rule.state}
-    if (found := entry.keys() - _EXTENSION_NAMES) != expected:
-        raise ValueError(
-            f"the saved state of {slot.name} has {sorted(found)}, not {sorted(expected)}"
-        )
-    tensors, own_state = {}, slot.portable_state()
+    shape = slot.layout.shape
+    try:
+        fields = saved_fields(rule, shape, entry.keys() - _EXTENSION_NAMES)
+    except ValueError as error:
+        raise ValueError(f"the saved state of {slot.name} {error}") from None
+    tensors = {}
     for name in entry.keys() - {"step"}:
         value, what = entry[name], f"the saved {name} of {slot.name}"
         if not isinstance(value, Tensor) or value.is_meta or value.layout is not torch.strided:
             raise ValueError(f"{what} is not a dense tensor with values")
-        if (own := own_state.get(name)) is not None:
-            if not (
-                own.dtype == value.dtype or (own.is_floating_point() and value.is_floating_point())
-            ):
-                raise ValueError(f"{what} is {value.dtype}, not {own.dtype}")
-            if value.shape != (shape := slot.layout.logical_shape(own)):
-                raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(shape)}")
+        in_pairs = name == "remainder" and value.dtype != torch.int8  # see `portable_state`
+        if in_pairs:
+            _check_tensor(what, value, torch.uint8, (*shape, 2))
+        elif name in fields:
+            _check_tensor(what, value, fields[name].dtype, fields[name].shape(shape, shape))
+        else:
+            _check_tensor(what, value, torch.int8 if name == "remainder" else torch.float32, shape)
         try:
-            tensors[name] = slot.layout.local(value)
+            local = slot.layout.local(value)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
+        tensors[name] = local.contiguous().view(torch.int16).squeeze(-1) if in_pairs else local
     return Loaded(slot, read_step(entry["step"], slot.name), tensors)
+
+
+def _check_tensor(what: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if not (dtype == value.dtype or (dtype.is_floating_point and value.is_floating_point())):
+        raise ValueError(f"{what} is {value.dtype}, not {dtype}")
+    if value.shape != shape:
+        raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(shape)}")

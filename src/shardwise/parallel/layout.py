@@ -114,10 +114,10 @@ class Layout:
         return tensor[self.rows.start : self.rows.stop]
 
     def logical_shape(self, local: Tensor) -> torch.Size:
-        return torch.Size((*self.shape, *local.shape[len(self.shape) :]))
+        return torch.Size((self.shape[0], *local.shape[1:])) if self.shape else local.shape
 
     def logical(self, local: Tensor) -> Tensor:
-        """Present this rank's rows, which may have more dimensions, as the logical tensor."""
+        """Present this rank's rows, whose other dimensions may differ, as the logical tensor."""
         if self.sharding is None:
             return local
         mesh, placements = self.sharding.mesh, self.sharding.placements

@@ -9,12 +9,11 @@ from functools import partial
 
 from torch import Tensor
 
-from shardwise.schedule import slots
-from shardwise.schedule.pipeline import Job
+from shardwise.schedule.job import Job
 from shardwise.schedule.rule import Update
-from shardwise.schedule.slots import Piece, Slot
+from shardwise.schedule.slots import Piece, Slot, chunk_bytes
 from shardwise.schedule.staging import Staging, Transfer
-from shardwise.storage.arena import Extent
+from shardwise.storage.extents import Extent
 
 Staged = Mapping[Extent, Tensor]
 
@@ -37,10 +36,10 @@ class Batch:
 class Run(Batch):
     """The pieces of one job, each with its slot, and that slot's whole gradient."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
         super().__init__()
         self.pieces: list[Piece] = []
-        self.room = slots.CHUNK_BYTES
+        self.room = room
 
 
 def _pack(batch: Batch) -> list[Run]:
@@ -51,7 +50,7 @@ def _pack(batch: Batch) -> list[Run]:
         run = filling.get(slot.kind)
         for piece in slot.pieces:
             if run is None or piece.nbytes > run.room:
-                run = filling[slot.kind] = Run()
+                run = filling[slot.kind] = Run(chunk_bytes(slot.tier))
                 runs.append(run)
             run.add(slot, grad, update)
             run.pieces.append(piece)
@@ -66,16 +65,19 @@ def submit(
     transfers: Callable[[Slot, Piece, Tensor | None], Iterable[Transfer]],
     priority: int | None = None,
 ) -> list[Job]:
-    """Start `work` on every piece. Where host memory is apart, `transfers` says what to move."""
+    """Start `work` on every piece. `transfers` says what to move, of what is out of reach."""
     jobs = []
     for run in _pack(batch):
         first = run.slots[0]
         engine = first.pipeline.engine
-        moved = map(transfers, run.slots, run.pieces, run.grads) if engine.is_accelerator else ()
+        moves = engine.is_accelerator or first.streamed
+        moved = map(transfers, run.slots, run.pieces, run.grads) if moves else ()
         job = Job(
             engine,
             partial(work, run),
-            Staging(transfer for some in moved for transfer in some),
+            Staging(
+                t for some in moved for t in some if engine.is_accelerator or t.extent.is_on_disk
+            ),
             first.priority if priority is None else priority,
             {piece.last_job for piece in run.pieces if piece.last_job},
         )

@@ -10,26 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import kernels
+from shardwise.kernels import lanes
 from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.kernels.threads import set_thread_count
 from shardwise.parallel.launch import thread_share
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import find_blocks, own_parameters, parameter_names
-from shardwise.schedule import lanes, slots
 from shardwise.schedule.failure import Failure
+from shardwise.schedule.fields import Field, extension_field, row_width, rule_fields
+from shardwise.schedule.homes import Homes, ring_bytes
 from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.rule import Rule
 from shardwise.schedule.settings import Settings
-from shardwise.schedule.slots import EXTENSIONS, Slot
-from shardwise.storage.arena import Extent, allocate
+from shardwise.schedule.slots import Slot
+from shardwise.storage import paging
 from shardwise.storage.host import require_host_memory
 from shardwise.storage.policy import TIERS, Tier
 
 Groups = Sequence[dict[str, Any]]
 Position = tuple[int, int]  # of a group, and of a parameter in it
 
-# One chunk going up, one being updated, one going down, and one to cover the dispatcher's latency.
-_RING_CHUNKS = 4
 _GRAD_SUM = "grad_sum"
 _HOST = torch.device("cpu")
 
@@ -42,13 +42,21 @@ class _Request:
     name: str
     layout: Layout
     priority: int
-    state: dict[str, torch.dtype]
-    grad_sum: dict[str, torch.dtype]
+    state: dict[str, Field]
+    grad_sum: dict[str, Field]
     replaces: Slot | None
     tier: Tier = "device"
 
-    def nbytes(self, dtypes: Mapping[str, torch.dtype]) -> int:
-        return self.layout.local_shape.numel() * sum(dtype.itemsize for dtype in dtypes.values())
+    def sizes(self, fields: Mapping[str, Field]) -> dict[str, tuple[int, torch.dtype]]:
+        rows = self.layout.local_shape.numel() // row_width(self.layout.shape)
+        return {name: (rows * field.columns, field.dtype) for name, field in fields.items()}
+
+    def nbytes(self, fields: Mapping[str, Field]) -> int:
+        return sum(numel * dtype.itemsize for numel, dtype in self.sizes(fields).values())
+
+    def sizes_on(self, tier: Tier) -> dict[str, tuple[int, torch.dtype]]:
+        state = self.state if tier == self.tier else {}
+        return self.sizes(state | self.grad_sum if tier == "cpu" else state)
 
 
 def _is_trained(param: Tensor) -> bool:
@@ -75,6 +83,7 @@ class Binding:
         self._rule = rule
         self._settings = settings
         self._model = model
+        self._homes = Homes(settings.storage)
         self.failure = Failure()
         self.pipelines: dict[torch.device, Pipeline] = {}
         self.slots: dict[int, Slot] = {}  # by the `id` of the parameter
@@ -114,7 +123,7 @@ class Binding:
             by_device[request.layout.local(request.param).device].append(request)
         created = [slot for item in by_device.items() for slot in self._create(*item)]
         for pipeline in self.pipelines.values():
-            pipeline.reserve(_ring_bytes(pipeline, [*kept, *created]))
+            pipeline.reserve(*ring_bytes(pipeline, [*kept, *created]))
         self.slots = {id(slot.param): slot for slot in (*kept, *created)}
         self._at_position = {
             position: self.slots[id(param)]
@@ -160,7 +169,7 @@ class Binding:
         requests.sort(key=lambda request: request.priority)
         tiers = self._settings.storage.assign_tiers(
             [request.nbytes(request.state) for request in requests],
-            device_used=sum(_state_bytes(slot) for slot in kept if slot.tier == "device"),
+            {tier: sum(_state_bytes(slot) for slot in kept if slot.tier == tier) for tier in TIERS},
         )
         for request, tier in zip(requests, tiers, strict=True):
             request.tier = tier
@@ -189,10 +198,13 @@ class Binding:
             raise TypeError(
                 f"{name} is {param.dtype}; shardwise trains fp32, bf16 and fp16 weights"
             )
-        state = dict(self._rule.state)
-        state.update([EXTENSIONS[param.dtype]] if param.dtype in EXTENSIONS else [])
+        shape, precision = layout.shape, self._settings.storage.precision
+        state = rule_fields(self._rule, shape, precision)
+        state |= extension_field(shape, param.dtype, precision)
         offloads, grad_dtype = self._settings.offload_grads, self._settings.grad_dtype
-        grad_sum = {_GRAD_SUM: grad_dtype or param.dtype} if offloads else {}
+        grad_sum = (
+            {_GRAD_SUM: Field(grad_dtype or param.dtype, row_width(shape))} if offloads else {}
+        )
         return _Request(param, name, layout, priority, state, grad_sum, replaces)
 
     def _check(self, requests: Sequence[_Request]) -> None:
@@ -204,20 +216,13 @@ class Binding:
                     f"{request.name} is on the {local.device.type} device; give it values on a "
                     "CPU or CUDA device before training"
                 )
-            if (
-                old
-                and old.step
-                and (old.layout.shape, old.layout.rows)
-                != (
-                    request.layout.shape,
-                    request.layout.rows,
-                )
-            ):
+            now = request.layout.shape, request.layout.rows
+            if old and old.step and (old.layout.shape, old.layout.rows) != now:
                 raise ValueError(
                     f"{request.name} was resized or resharded after training began, so its state "
                     "no longer fits; build a new optimizer"
                 )
-            if request.tier == "cpu" or local.device == _HOST:
+            if request.tier == "cpu" or (request.tier, local.device) == ("device", _HOST):
                 host_bytes += request.nbytes(request.state)
             host_bytes += request.nbytes(request.grad_sum)
         require_host_memory(host_bytes, "optimizer state")
@@ -226,17 +231,12 @@ class Binding:
         kernels.backend_for(device)  # so that any warning is raised here, and not on a worker
         if device not in self.pipelines:
             self.pipelines[device] = Pipeline(lanes.engine_for(device), self.failure)
-        sizes = [request.layout.local_shape.numel() for request in requests]
-        on_device = [r.state if r.tier == "device" else {} for r in requests]
-        on_host = [(r.state if r.tier == "cpu" else {}) | r.grad_sum for r in requests]
-        pin_for = None if device == _HOST else device
-        for request, near, far in zip(
-            requests,
-            allocate(list(zip(sizes, on_device, strict=True)), device),
-            allocate(list(zip(sizes, on_host, strict=True)), _HOST, pin_for=pin_for),
-            strict=True,
-        ):
-            extents: dict[str, Extent] = near | far
+        near, on_host, on_disk = (
+            self._homes.allocate(tier, device, [request.sizes_on(tier) for request in requests])
+            for tier in TIERS
+        )
+        for index, request in enumerate(requests):
+            extents = near[index] | on_host[index] | on_disk[index]
             grad_sum = extents.pop(_GRAD_SUM, None)
             slot = Slot(
                 request.param,
@@ -245,6 +245,7 @@ class Binding:
                 priority=request.priority,
                 pipeline=self.pipelines[device],
                 tier=request.tier,
+                fields=request.state,
                 extents=extents,
                 grad_sum=grad_sum,
             )
@@ -253,24 +254,13 @@ class Binding:
             yield slot
 
 
-def _ring_bytes(pipeline: Pipeline, bound: Sequence[Slot]) -> int:
-    sizes = [
-        piece.nbytes
-        for slot in bound
-        if slot.pipeline is pipeline and (slot.streamed or slot.grad_sum)
-        for piece in slot.pieces
-    ]
-    if not (sizes and pipeline.engine.is_accelerator):
-        return 0
-    return min(sum(sizes), max(_RING_CHUNKS * slots.CHUNK_BYTES, 2 * max(sizes)))
-
-
 def _carry_over(old: Slot, new: Slot) -> None:
     new.step = old.step
     before = old.state()
     for name, tensor in new.state().items():
         if name in before:
-            tensor.copy_(before[name])
+            with paging.visiting(tensor, writing=True), paging.visiting(before[name]):
+                tensor.copy_(before[name])
     if old.extension not in (None, new.extension):
         message = "parameters changed dtype, so training goes on without their fp32 master weights"
         warnings.warn(message, stacklevel=2)

@@ -29,8 +29,8 @@ class Failure:
         if self.error is not None:
             self.reported = True
             raise RuntimeError(
-                f"an optimizer update failed ({self.error!r}), so weights and state may be half "
-                "updated; load a checkpoint to go on"
+                f"an optimizer update failed ({type(self.error).__name__}: {self.error}), so "
+                "weights and state may be half updated; load a checkpoint to go on"
             ) from self.error
 
     def clear(self) -> None:

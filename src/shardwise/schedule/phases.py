@@ -12,10 +12,12 @@ from shardwise.kernels import SquaresBatch
 from shardwise.parallel.collectives import sum_over_shards
 from shardwise.parallel.layout import Sharding
 from shardwise.schedule.batch import Batch, Run, Staged, submit
-from shardwise.schedule.pipeline import Job, Pipeline
+from shardwise.schedule.job import Job
+from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.rule import Chunk, Rule
-from shardwise.schedule.slots import Piece, Slot
+from shardwise.schedule.slots import Piece, Slot, as_rows
 from shardwise.schedule.staging import Transfer
+from shardwise.storage import paging
 
 # Offloading frees device memory, so it goes before any update.
 _OFFLOAD_PRIORITY = -1
@@ -88,7 +90,7 @@ def apply(rule: Rule, batch: Batch, grad_scale: float = 1.0) -> None:
 
     def update(run: Run, staged: Staged) -> None:
         states = [
-            {name: staged[extent].view(piece.shape) for name, extent in piece.extents.items()}
+            {name: as_rows(staged[extent], piece.shape) for name, extent in piece.extents.items()}
             if piece.state is None
             else piece.state
             for piece in run.pieces
@@ -101,9 +103,14 @@ def apply(rule: Rule, batch: Batch, grad_scale: float = 1.0) -> None:
             state[slot.extension] if slot.extension else None
             for slot, state in zip(run.slots, states, strict=True)
         ]
-        state = {name: [state[name] for state in states] for name in rule.state}
+        state = {name: [state[name] for state in states] for name in run.slots[0].state_names}
         grads = _gradients(run, staged)
-        rule.apply(Chunk(weights, extensions, grads, state, run.updates, grad_scale))
+        for slot, weight, grad in zip(run.slots, weights, grads, strict=True):
+            if slot.is_mapped:
+                paging.fault_in(weight, writing=True)
+                paging.fault_in(grad)
+        origins = [piece.origin for piece in run.pieces]
+        rule.apply(Chunk(weights, extensions, grads, state, origins, run.updates, grad_scale))
         for index in strided:
             original = run.pieces[index].weight
             original.copy_(weights[index].view(original.shape))
@@ -126,6 +133,8 @@ def _measure_squares(batch: Batch) -> None:
         if grad is None:
             slot.hold_caller()  # offloading takes the squares
         else:
+            if slot.is_mapped:
+                paging.fault_in(grad)
             values, tiles, outs = by_pipeline[slot.pipeline]
             values.append(grad)
             tiles.append(slot.tile)

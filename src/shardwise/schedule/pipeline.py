@@ -9,69 +9,21 @@ import heapq
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.kernels.lanes import Engine, Event
 from shardwise.kernels.threads import THREAD_PREFIX
 from shardwise.schedule.failure import Failure
-from shardwise.schedule.lanes import Engine, Event
+from shardwise.schedule.job import Job, Work
+from shardwise.schedule.ring import Ring
+from shardwise.schedule.spool import Spool
 from shardwise.schedule.staging import Staging
-from shardwise.storage.arena import Extent
-
-Work = Callable[[Mapping[Extent, Tensor]], None]
 
 # How soon an idle dispatcher notices that a job is over, and lets go of its gradients.
 _POLL_SECONDS = 0.002
-
-
-class Job:
-    """`work` is given the device copies of `staging`. It runs after the `previous` jobs."""
-
-    def __init__(
-        self, engine: Engine, work: Work, staging: Staging, priority: int, previous: Iterable["Job"]
-    ) -> None:
-        self.engine = engine
-        self.work: Work | None = work
-        self.staging = staging
-        self.previous = list(previous)
-        self.issued: threading.Event = threading.Event()
-        # Lower goes first, but never before a job that this one depends on.
-        self.priority: int = max(
-            [priority, *(job.priority for job in self.previous if not job.issued.is_set())]
-        )
-        # Set before `issued`, unless the pipeline has failed.
-        self.computed: Event | None = None
-        self.stored: Event | None = None
-        self._holds_caller = False
-
-    def hold_caller(self) -> None:
-        """Whatever the caller does next sees the new weights."""
-        if not self._holds_caller:
-            self.issued.wait()
-            if self.computed:
-                self.engine.hold_caller(self.computed)
-            self._holds_caller = True
-
-    def wait_for_weights(self) -> None:
-        self.issued.wait()
-        if self.computed:
-            self.computed.synchronize()
-
-    def wait_for_state(self) -> None:
-        self.issued.wait()
-        if self.stored:
-            self.stored.synchronize()
-
-
-class _Flight(NamedTuple):
-    stored: Event
-    start: int  # in the ring
-    stop: int
-    work: Work  # keeps the gradients alive while a lane may read them
 
 
 class Pipeline:
@@ -81,9 +33,8 @@ class Pipeline:
         self._upload, self._compute, self._download = map(
             engine.open_lane, ("upload", "compute", "download")
         )
-        self._ring = torch.empty(0, dtype=torch.uint8, device=engine.device)
-        self._head = 0
-        self._flights: deque[_Flight] = deque()
+        self._ring = Ring(torch.empty(0, dtype=torch.uint8, device=engine.device))
+        self._spool: Spool | None = None
 
         self._changed = threading.Condition()
         self._closing = False
@@ -95,10 +46,13 @@ class Pipeline:
         )
         self._dispatcher.start()
 
-    def reserve(self, nbytes: int) -> None:
-        """Grow the ring, while no job is pending."""
-        if nbytes > self._ring.numel():
-            self._ring = self._ring.new_empty(nbytes)
+    def reserve(self, nbytes: int, disk_bytes: int = 0) -> None:
+        """Grow the ring, and the host's for state on a disk, while no job is pending."""
+        if disk_bytes:
+            self._spool = self._spool or Spool(self.engine.device, self._failure, self._enqueue)
+            self._spool.reserve(disk_bytes)
+        if nbytes > len(self._ring.memory):
+            self._ring.memory = self._ring.memory.new_empty(nbytes)
             # The caller's stream may still be using this memory for something that it has freed.
             self.engine.now().synchronize()
 
@@ -109,20 +63,26 @@ class Pipeline:
         if self.engine.is_accelerator and not job.staging.nbytes:
             # The caller's stream is asynchronous already, and frees gradients the soonest.
             self._run_on_caller(job)
-            return
-        ready = self.engine.now()
-        with self._changed:
-            self._arriving.append((job, ready))
-            self._changed.notify()
+        elif self._spool and self._spool.wants(job):
+            self._spool.submit(job, self.engine.now())
+        else:
+            self._enqueue(job, self.engine.now())
 
     def close(self) -> None:
         """Finish what was submitted, and stop the threads."""
+        if self._spool:
+            self._spool.close()
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._dispatcher.join()
         for lane in (self._upload, self._compute, self._download):
             lane.close()
+
+    def _enqueue(self, job: Job, ready: Event) -> None:
+        with self._changed:
+            self._arriving.append((job, ready))
+            self._changed.notify()
 
     def _run_on_caller(self, job: Job) -> None:
         assert job.work
@@ -131,9 +91,9 @@ class Pipeline:
                 earlier.hold_caller()
             with self.engine.activated():
                 self._failure.attempt(job.work, {})
-            job.computed = job.stored = self.engine.now()
+            job.computed = job.downloaded = self.engine.now()
         finally:
-            _mark_issued(job)
+            job.mark_issued()
 
     def _dispatch(self) -> None:
         while True:
@@ -144,13 +104,13 @@ class Pipeline:
                 return
             except BaseException as error:
                 self._failure.record(error)
-                self._flights.clear()
+                self._ring.flights.clear()
                 with self._changed:
                     for job in (
                         *(job for job, _ in self._arriving),
                         *(job for _, _, job, _ in self._eligible),
                     ):
-                        _mark_issued(job)
+                        job.mark_issued()
                     self._arriving.clear()
                     self._eligible.clear()
                     if self._closing:
@@ -158,13 +118,12 @@ class Pipeline:
                     self._changed.wait()
 
     def _dispatch_one(self) -> bool:
-        while self._flights and self._flights[0].stored.query():
-            self._flights.popleft()
+        self._ring.retire()
         with self._changed:
             if not (self._arriving or self._eligible):
-                if self._closing and not self._flights:
+                if self._closing and not self._ring.flights:
                     return False
-                self._changed.wait(_POLL_SECONDS if self._flights else None)
+                self._changed.wait(_POLL_SECONDS if self._ring.flights else None)
                 return True
             # With nothing else to do, start uploading for a gradient that is still to come.
             while self._arriving and (not self._eligible or self._arriving[0][1].query()):
@@ -177,38 +136,27 @@ class Pipeline:
             self._failure.record(error)  # before anybody who waits for this job wakes
             raise
         finally:
-            _mark_issued(job)
+            job.mark_issued()
         return True
 
     def _issue(self, job: Job, ready: Event) -> None:
         assert job.work
         attempt, staging = self._failure.attempt, job.staging
-        earlier = [other.stored for other in job.previous if other.stored]
-        start = stop = 0
-        if staging.nbytes:
-            start, stop = self._claim(staging.nbytes)
-            buffer = self._ring[start:stop]
+        earlier = [other.downloaded for other in job.previous if other.downloaded]
+        if self.engine.is_accelerator:
+            buffer = self._ring.claim(staging.nbytes)
             uploaded = self._upload.run(partial(attempt, staging.upload, buffer), earlier)
-            work = partial(attempt, job.work, staging.tensors(buffer))
+            work = partial(attempt, _work_on, job.work, staging, buffer)
             job.computed = self._compute.run(work, (uploaded, ready))
-            job.stored = self._download.run(
+            job.downloaded = self._download.run(
                 partial(attempt, staging.download, buffer), (job.computed,)
             )
         else:
-            work = partial(attempt, job.work, {})
-            job.computed = job.stored = self._compute.run(work, (*earlier, ready))
-        self._flights.append(_Flight(job.stored, start, stop, job.work))
-
-    def _claim(self, nbytes: int) -> tuple[int, int]:
-        """The next range of the ring, once the jobs that used it are over."""
-        start = self._head if self._head + nbytes <= self._ring.numel() else 0
-        self._head = stop = start + nbytes
-        while any(flight.start < stop and start < flight.stop for flight in self._flights):
-            self._flights[0].stored.synchronize()
-            self._flights.popleft()
-        return start, stop
+            work = partial(attempt, _work_on, job.work, staging, staging.host_buffer)
+            job.computed = job.downloaded = self._compute.run(work, (*earlier, ready))
+        # The work has the gradients, which must live for as long as a lane may read them.
+        self._ring.hold(job.downloaded, job.work)
 
 
-def _mark_issued(job: Job) -> None:
-    job.work, job.previous = None, []
-    job.issued.set()
+def _work_on(work: Work, staging: Staging, buffer: Tensor | None) -> None:
+    work(staging.tensors(buffer))

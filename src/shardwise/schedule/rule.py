@@ -16,6 +16,11 @@ from torch import Tensor
 Options = Mapping[str, Any]
 
 
+def coded_names(name: str) -> tuple[str, str]:
+    """What compact state has in the place of `name`: see `kernels.codes`."""
+    return f"{name}_codes", f"{name}_scales"
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """What all the rows of a parameter have in common during a step. Parameters may share one."""
@@ -30,14 +35,15 @@ class Update:
 class Chunk:
     """Runs of whole rows, of one or more parameters, as parallel lists on one device.
 
-    The tensors at one index are contiguous and have one shape: a matrix, or for a 1-D parameter a
-    vector.
+    The tensors at one index are contiguous and have the same rows: each is a matrix, or for a 1-D
+    parameter a vector. State is either exact or, under `coded_names`, compact.
     """
 
     weights: Sequence[Tensor]
     extensions: Sequence[Tensor | None]  # with the weights, the fp32 masters: see `kernels.master`
     grads: Sequence[Tensor]
     state: Mapping[str, Sequence[Tensor]]
+    origins: Sequence[int]  # the index of each first weight in its flattened logical tensor
     updates: Sequence[Update]
     grad_scale: float  # from clipping; neither gradients nor sums have been multiplied by it
 
@@ -47,6 +53,9 @@ class Rule(ABC):
 
     #: State with one value for each weight, which starts at zero.
     state: Mapping[str, torch.dtype]
+
+    #: The state that `apply` can also take in 8 bits, with the type of its codes.
+    codes: Mapping[str, torch.dtype] = MappingProxyType({})
 
     #: Options of torch's own version of the algorithm, with the values that this one stands for.
     #: Checkpoints hold them, so that torch's optimizer can resume from ours.

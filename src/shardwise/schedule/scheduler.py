@@ -22,7 +22,7 @@ from shardwise.schedule.binding import Binding, Groups
 from shardwise.schedule.early import EarlyUpdates
 from shardwise.schedule.gates import Gates
 from shardwise.schedule.intake import Intake, evict_intakes
-from shardwise.schedule.pipeline import Job
+from shardwise.schedule.job import Job
 from shardwise.schedule.rule import Options, Rule, Update
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.sharing import Sharing

@@ -7,11 +7,11 @@ weights, to evaluate or save them, without any other rank having to call anythin
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from shardwise.kernels.lanes import Event, Lane, ThreadLane
 from shardwise.parallel.collectives import share_rows
 from shardwise.schedule import slots
 from shardwise.schedule.failure import Failure
-from shardwise.schedule.lanes import Event, Lane, ThreadLane
-from shardwise.schedule.pipeline import Job
+from shardwise.schedule.job import Job
 from shardwise.schedule.slots import Slot
 
 # At exit, the other ranks may never come.

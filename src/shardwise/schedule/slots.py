@@ -7,31 +7,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwise.kernels.lanes import Event
 from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.parallel.layout import Layout
-from shardwise.schedule.lanes import Event
-from shardwise.schedule.pipeline import Job, Pipeline
-from shardwise.storage.arena import Extent, aligned
+from shardwise.schedule.fields import EXTENSIONS, WIDEST_ROW, Field, row_width
+from shardwise.schedule.job import Job
+from shardwise.schedule.pipeline import Pipeline
+from shardwise.storage import paging
+from shardwise.storage.arena import aligned
+from shardwise.storage.extents import Extent
 from shardwise.storage.policy import Tier
 
 #: The most state in one job: a few milliseconds of PCIe, against some 0.2 ms to issue it.
 CHUNK_BYTES = 128 << 20
+# A disk is slow enough for smaller jobs, and so for a smaller ring.
+_DISK_JOBS_IN_A_CHUNK = 4
 
 #: Norms are summed over tiles of about this many elements, and pieces end where tiles do, so a
 #: norm does not depend on the chunk size.
 _TILE_ELEMENTS = 8192
-_WIDEST_ROW = 1 << 16
-
-#: The name and type of the state that completes a weight's fp32 master.
-EXTENSIONS = {torch.bfloat16: ("remainder", torch.int16), torch.float16: ("master", torch.float32)}
 
 
-def row_width(shape: torch.Size) -> int:
-    """A row is everything after the first dimension, or after more of them for stacked matrices."""
-    first = 1
-    while first < len(shape) - 1 and math.prod(shape[first:]) > _WIDEST_ROW:
-        first += 1
-    return max(1, math.prod(shape[first:]))
+def chunk_bytes(tier: Tier) -> int:
+    return CHUNK_BYTES // _DISK_JOBS_IN_A_CHUNK if tier == "disk" else CHUNK_BYTES
 
 
 def sparse_gradient_error(name: str) -> RuntimeError:
@@ -43,14 +41,20 @@ def sparse_gradient_error(name: str) -> RuntimeError:
 
 def _tile_elements(width: int) -> int:
     # A multiple of 16 elements keeps every piece aligned for vector loads.
-    unit = math.lcm(width, 16) if width <= _WIDEST_ROW else width
+    unit = math.lcm(width, 16) if width <= WIDEST_ROW else width
     return -(-_TILE_ELEMENTS // unit) * unit
+
+
+def as_rows(flat: Tensor, piece_shape: tuple[int, ...]) -> Tensor:
+    """A field's values for the rows of a piece."""
+    return flat if len(piece_shape) == 1 else flat.view(piece_shape[0], -1)
 
 
 @dataclass(eq=False, slots=True)
 class Piece:
     start: int  # in elements of the local tensor
     stop: int
+    origin: int  # `start`, in elements of the logical tensor
     shape: tuple[int, ...]
     is_whole: bool  # the local tensor, in its own shape
     weight: Tensor  # of that shape, or the whole local tensor if that is not contiguous
@@ -58,7 +62,7 @@ class Piece:
     state: dict[str, Tensor] | None  # None if it must be streamed
     grad_sum: Extent | None
     squares: Tensor
-    nbytes: int
+    nbytes: int  # the most that staging it can take
     last_job: Job | None = None
 
 
@@ -72,6 +76,7 @@ class Slot:
         priority: int,
         pipeline: Pipeline,
         tier: Tier,
+        fields: Mapping[str, Field],
         extents: Mapping[str, Extent],
         grad_sum: Extent | None,
     ) -> None:
@@ -80,12 +85,14 @@ class Slot:
         self.priority = priority
         self.pipeline = pipeline
         self.tier = tier
+        self.fields = fields
         self.extents = extents
         self.grad_sum = grad_sum  # where offloaded gradients add up
         self.has_grad_sum = False
-        self.streamed = tier != "device" and pipeline.engine.is_accelerator
-        self.kind = (pipeline, self.streamed, priority)  # slots of one kind may share a job
+        self.streamed = tier == "disk" or (tier == "cpu" and pipeline.engine.is_accelerator)
         self.extension = EXTENSIONS[param.dtype][0] if param.dtype in EXTENSIONS else None
+        self.state_names = tuple(name for name in fields if name != self.extension)
+        self.kind = (pipeline, tier, priority, self.state_names)  # one kind may share a job
         self.group = 0  # its index among the optimizer's groups
         self.step = 0
         self.exchange: Event | None = None  # that brings the other ranks' rows, at ZeRO stage 1
@@ -97,6 +104,7 @@ class Slot:
         self.is_contiguous = self.weight.is_contiguous()
         self.shape, self.dtype, self.device = self.weight.shape, param.dtype, self.weight.device
         self._address = self.weight.data_ptr()
+        self.is_mapped = paging.is_mapped(self.weight)
         tiles = -(-self.weight.numel() // self.tile)
         self.squares = self.weight.new_zeros(tiles, dtype=torch.float64)  # of the last gradient
         self.pieces = self._cut_all()
@@ -112,6 +120,7 @@ class Slot:
             self.wait_for_state()
             with torch.inference_mode(False):
                 self.weight, self._address = local.data, local.data_ptr()
+                self.is_mapped = paging.is_mapped(self.weight)
                 self.pieces = self._cut_all()
         return True
 
@@ -121,39 +130,49 @@ class Slot:
     def _cut_all(self) -> list[Piece]:
         size = self.weight.numel()
         held = [*self.extents.values(), *([self.grad_sum] if self.grad_sum else [])]
-        tile_bytes = self.tile * max(4, sum(extent.dtype.itemsize for extent in held))
-        length = max(1, CHUNK_BYTES // tile_bytes) * self.tile if self.is_contiguous else size
+        tile_bytes = max(4 * self.tile, sum(e.nbytes for e in held) * self.tile // max(size, 1))
+        tiles = max(1, chunk_bytes(self.tier) // tile_bytes)
+        length = tiles * self.tile if self.is_contiguous else size
         return [self._cut(at, min(at + length, size)) for at in range(0, size, length or 1)]
 
     def _cut(self, start: int, stop: int) -> Piece:
         shape = self.rows_shape(stop - start)
-        extents = {name: extent.part(start, stop) for name, extent in self.extents.items()}
+        first, last = start // self.width, stop // self.width
+        extents = {
+            name: self.extents[name].part(first * field.columns, last * field.columns)
+            for name, field in self.fields.items()
+        }
         grad_sum = self.grad_sum.part(start, stop) if self.grad_sum else None
         held = [*extents.values(), *([grad_sum] if grad_sum else [])]
         return Piece(
             start,
             stop,
+            self.layout.rows.start * math.prod(self.layout.shape[1:]) + start,
             shape,
             shape == self.shape,
             self.weight.view(-1)[start:stop].view(shape) if self.is_contiguous else self.weight,
             extents,
-            None if self.streamed else {n: e.tensor().view(shape) for n, e in extents.items()},
+            None if self.streamed else {n: as_rows(e.tensor(), shape) for n, e in extents.items()},
             grad_sum,
             self.squares[start // self.tile : -(-stop // self.tile)],
-            sum(aligned(extent.nbytes) for extent in held),
+            sum(aligned(e.nbytes + e.home.alignment, e.home.alignment) for e in held),
         )
 
     def state(self) -> dict[str, Tensor]:
-        """The state where it rests, in the shape of the local rows."""
-        shape = self.layout.local_shape
-        return {name: extent.tensor().view(shape) for name, extent in self.extents.items()}
+        """The state where it rests, in the shape of the local rows. A file's is mapped."""
+        shapes = self.layout.local_shape, self.layout.shape
+        return {
+            name: self.extents[name].tensor().view(field.shape(*shapes))
+            for name, field in self.fields.items()
+        }
 
     def reset(self) -> None:
         """As if it had never been stepped. The master weight stays."""
         self.step = 0
         for name, tensor in self.state().items():
             if name != self.extension:
-                tensor.zero_()
+                with paging.visiting(tensor, writing=True):
+                    tensor.zero_()
 
     def portable_state(self) -> dict[str, Tensor]:
         """The same, with each int16 as two bytes: neither gloo nor NCCL can send that type."""

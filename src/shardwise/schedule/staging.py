@@ -1,12 +1,17 @@
-"""Laying a job's host memory out in a device buffer, with as few copies as possible."""
+"""Laying a job's state out in a buffer, with as few reads, writes and copies as possible.
 
-from collections.abc import Iterable
+What is on a disk comes first, and has the same place in the host's buffer as in the device's.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from shardwise.storage.arena import Arena, Extent, aligned
+from shardwise.storage.arena import Arena, aligned
+from shardwise.storage.disk import PAGE, File
+from shardwise.storage.extents import Extent
 
 
 class Transfer(NamedTuple):
@@ -17,48 +22,81 @@ class Transfer(NamedTuple):
 
 @dataclass(slots=True)
 class _Span:
-    arena: Arena
+    home: Arena | File
     upload: bool
     download: bool
-    start: int  # in the arena
+    start: int  # in the home
     stop: int
-    position: int  # in the buffer
+    position: int  # in the buffer; as far from a multiple of the home's alignment as `start` is
 
-    def pair(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
-        staged = buffer[self.position : self.position + self.stop - self.start]
-        return self.arena.bytes[self.start : self.stop], staged
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.position : self.position + self.stop - self.start]
+
+    def pages(self, buffer: Tensor) -> tuple[memoryview, int]:
+        """The whole pages of the buffer that hold it, and their offset in the file."""
+        lead, stop = self.start % PAGE, aligned(self.position + self.stop - self.start, PAGE)
+        return buffer[self.position - lead : stop].numpy().data, self.start - lead
 
 
 class Staging:
     def __init__(self, transfers: Iterable[Transfer]) -> None:
         self._spans: list[_Span] = []
         self._positions: dict[Extent, int] = {}
-        self.nbytes = 0
+        self.nbytes = self.disk_bytes = 0
+        self.host_buffer: Tensor | None = None  # once it has been read
         span = None
         for extent, upload, download in sorted(
-            transfers, key=lambda transfer: (id(transfer.extent.arena), transfer.extent.offset)
+            transfers, key=lambda t: (not t.extent.is_on_disk, id(t.extent.home), t.extent.offset)
         ):
+            home, offset = extent.home, extent.offset
             if not (
                 span
-                and (span.arena, span.upload, span.download) == (extent.arena, upload, download)
-                and extent.offset == aligned(span.stop)
+                and (span.home, span.upload, span.download) == (home, upload, download)
+                and offset == span.stop
             ):
-                span = _Span(extent.arena, upload, download, extent.offset, 0, self.nbytes)
+                span = _Span(home, upload, download, offset, 0, self.nbytes)
+                span.position += offset % home.alignment
                 self._spans.append(span)
-            span.stop = extent.offset + extent.nbytes
-            self._positions[extent] = span.position + extent.offset - span.start
-            self.nbytes = aligned(span.position + span.stop - span.start)
+            span.stop = extent.end
+            self._positions[extent] = span.position + offset - span.start
+            self.nbytes = aligned(span.position + span.stop - span.start, home.alignment)
+            if extent.is_on_disk:
+                self.disk_bytes = self.nbytes
+
+    def read(self, host_buffer: Tensor) -> None:
+        self.host_buffer = host_buffer
+        for span in self._spans:
+            if span.upload and isinstance(span.home, File):
+                span.home.read(*span.pages(host_buffer))
+
+    def write(self) -> None:
+        for span in self._spans:
+            if span.download and isinstance(span.home, File):
+                assert self.host_buffer is not None
+                span.home.write(*span.pages(self.host_buffer), range(span.start, span.stop))
 
     def upload(self, buffer: Tensor) -> None:
-        for host, staged in (span.pair(buffer) for span in self._spans if span.upload):
-            staged.copy_(host, non_blocking=True)
+        for span, host in self._on_host():
+            if span.upload:
+                span.within(buffer).copy_(host, non_blocking=True)
 
     def download(self, buffer: Tensor) -> None:
-        for host, staged in (span.pair(buffer) for span in self._spans if span.download):
-            host.copy_(staged, non_blocking=True)
+        for span, host in self._on_host():
+            if span.download:
+                host.copy_(span.within(buffer), non_blocking=True)
 
-    def tensors(self, buffer: Tensor) -> dict[Extent, Tensor]:
+    def tensors(self, buffer: Tensor | None) -> dict[Extent, Tensor]:
+        if buffer is None:
+            return {}
         return {
             extent: buffer[position : position + extent.nbytes].view(extent.dtype)
             for extent, position in self._positions.items()
         }
+
+    def _on_host(self) -> Iterator[tuple[_Span, Tensor]]:
+        for span in self._spans:
+            if isinstance(span.home, File):
+                assert self.host_buffer is not None
+                yield span, span.within(self.host_buffer)
+            else:
+                yield span, span.home.bytes[span.start : span.stop]

@@ -1,0 +1,83 @@
+"""Read-ahead and write-behind for jobs whose state is on a disk.
+
+One thread reads each job's state into a ring of host memory and hands the job on; another writes
+the state back when the device is done with it. The disk thus reads and writes at once.
+"""
+
+import itertools
+import math
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from shardwise.kernels.lanes import Event, ThreadEvent, ThreadLane
+from shardwise.kernels.threads import THREAD_PREFIX
+from shardwise.schedule.failure import Failure
+from shardwise.schedule.job import Job
+from shardwise.schedule.ring import Ring
+from shardwise.storage.arena import Arena
+
+
+class Spool:
+    def __init__(
+        self, device: torch.device, failure: Failure, hand_on: Callable[[Job, Event], None]
+    ) -> None:
+        self._pin_for = device if device.type == "cuda" else None
+        self._failure = failure
+        self._hand_on = hand_on
+        self._arena = Arena(0, torch.device("cpu"))
+        self._ring = Ring(self._arena.bytes)
+        self._order = itertools.count()
+        self._waiting: queue.PriorityQueue[tuple[float, int, Callable[[], None] | None]]
+        self._waiting = queue.PriorityQueue()
+        self._writer = ThreadLane("write")
+        self._reader = threading.Thread(
+            target=self._serve, name=f"{THREAD_PREFIX}-read", daemon=True
+        )
+        self._reader.start()
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > len(self._ring.memory):
+            self._arena = Arena(nbytes, torch.device("cpu"), pin_for=self._pin_for)
+            self._ring = Ring(self._arena.bytes)
+
+    def wants(self, job: Job) -> bool:
+        """Also a job with nothing on the disk, if it might overtake one that it must follow."""
+        return bool(job.staging.disk_bytes) or any(
+            earlier.is_spooled and not earlier.issued.is_set() for earlier in job.previous
+        )
+
+    def submit(self, job: Job, ready: Event) -> None:
+        earlier, written = job.writes, ThreadEvent()
+        job.is_spooled, job.writes = True, [written]
+        start = partial(self._start, job, ready, earlier, written)
+        self._waiting.put((job.priority, next(self._order), start))
+
+    def close(self) -> None:
+        """Finish what was submitted, and stop the threads."""
+        self._waiting.put((math.inf, next(self._order), None))
+        self._reader.join()
+        self._writer.close()
+
+    def _serve(self) -> None:
+        while start := self._waiting.get()[2]:
+            start()
+            del start  # or the last job would live until the next step
+
+    def _start(self, job: Job, ready: Event, earlier: list[Event], written: ThreadEvent) -> None:
+        if job.staging.disk_bytes:
+            for write in earlier:
+                write.synchronize()
+            buffer = self._ring.claim(job.staging.disk_bytes)
+            self._ring.hold(written)
+            self._failure.attempt(job.staging.read, buffer)
+        self._hand_on(job, ready)
+        self._writer.run(partial(self._finish, job, written))
+
+    def _finish(self, job: Job, written: ThreadEvent) -> None:
+        self._failure.attempt(job.wait_for_download)
+        self._failure.attempt(job.staging.write)
+        written.mark()

@@ -1,0 +1,73 @@
+"""Tensors whose memory is a mapped file. For any other tensor, these functions do nothing.
+
+Touching a page that cannot be read kills the process with SIGBUS. Asking for the pages first turns
+that into an exception, and is faster than a fault for each.
+"""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor
+
+# Since Linux 5.14. Python's `mmap` lacks these, and would hold the GIL while the disk works.
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_madvise = ctypes.CDLL(None, use_errno=True).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+_mappings: dict[range, str] = {}  # from addresses to what is there, in words
+
+
+def register(pages: mmap.mmap, memory: Tensor, description: str) -> None:
+    addresses = range(memory.data_ptr(), memory.data_ptr() + memory.nbytes)
+    _mappings[addresses] = description
+    weakref.finalize(pages, _mappings.pop, addresses, None).atexit = False
+
+
+def _description(tensor: Tensor) -> str | None:
+    if _mappings and tensor.is_cpu and tensor.numel():
+        address = tensor.data_ptr()
+        return next((text for at, text in _mappings.copy().items() if address in at), None)
+    return None
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return _description(tensor) is not None
+
+
+def _advise(tensor: Tensor, advice: int) -> int:
+    """Returns the error number, or 0."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    stop = tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return ctypes.get_errno() if _madvise(start, stop - start, advice) else 0
+
+
+def fault_in(tensor: Tensor, *, writing: bool = False) -> None:
+    if description := _description(tensor):
+        failure = _advise(tensor, _POPULATE_WRITE if writing else _POPULATE_READ)
+        if failure not in (0, errno.EINVAL):  # which an older kernel says
+            raise OSError(
+                f"cannot {'write' if writing else 'read'} {description}: the file has been cut "
+                "short, or its disk is full or failing"
+            )
+
+
+@contextlib.contextmanager
+def visiting(*tensors: Tensor | None, writing: bool = False) -> Iterator[None]:
+    """Afterwards the pages no longer count as this process's memory."""
+    mapped = [tensor for tensor in tensors if tensor is not None and is_mapped(tensor)]
+    for tensor in mapped:
+        fault_in(tensor, writing=writing)
+    yield
+    for tensor in mapped:
+        _advise(tensor, mmap.MADV_DONTNEED)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The values in ordinary host memory, which may be the tensor's own."""
+    with visiting(tensor):
+        return tensor.to("cpu", copy=is_mapped(tensor))
