@@ -152,9 +152,8 @@ def test_wrong_arguments(tmp_path):
         sw.save(tmp_path, model, torch.optim.AdamW(model.parameters()))
     with pytest.raises(ValueError, match="not in the model"):
         sw.save(tmp_path, model, sw.AdamW([nn.Parameter(torch.ones(2))]))
-    sw.save(tmp_path, model)
     with pytest.raises(ValueError, match="meta device"):
-        sw.load(tmp_path, awkward(device="meta"))
+        sw.save(tmp_path, awkward(device="meta"))
 
 
 def fixture_model():

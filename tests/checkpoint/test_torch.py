@@ -137,3 +137,13 @@ def we_load(path):
 def test_we_load_what_torch_saved_of_our_optimizer(ranks, tmp_path):
     saved = ranks(3, through_torchs_helpers, tmp_path, 3, {}, True)[0]
     assert_identical(ranks(2, we_load, tmp_path)[0], saved)
+
+
+def test_a_deeper_model_that_torch_saved_alone_is_refused(tmp_path):
+    def layers(count):
+        return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save(layers(3).state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(sw.CheckpointError, match=r"this one has no 2\.bias"):
+        sw.load(tmp_path, layers(2))

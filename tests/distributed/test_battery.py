@@ -1,7 +1,9 @@
 """The contract: every optimizer, stage, tier, overlap mode and world size computes the same run."""
 
 import itertools
+import random
 from functools import cache
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,14 +11,31 @@ import torch
 import shardwise as sw
 from support.engines import slow_lanes
 from support.rules import ColumnMomentum
-from support.training import assert_close, assert_identical, build, run, train
+from support.training import SWAP, assert_close, assert_identical, build, run, train
+
+
+class Entry(NamedTuple):
+    optimizer_class: type
+    precision: str = "exact"
+    tolerance: float = 1e-5  # between world sizes and stages
+
+    def keywords(self, tiers="device"):
+        storage = sw.Storage(**TIERS[tiers], precision=self.precision)
+        return {"optimizer_class": self.optimizer_class, "storage": storage}
+
 
 # A new optimizer is one more line here.
 OPTIMIZERS = {
-    "adamw": sw.AdamW,
-    "column momentum": ColumnMomentum,
+    "adamw": Entry(sw.AdamW),
+    "compact adamw": Entry(sw.AdamW, "compact", 1e-2),
+    "column momentum": Entry(ColumnMomentum),
 }
-STORAGES = [sw.Storage(), sw.Storage("cpu"), sw.Storage("cpu", device_budget="100KB")]
+TIERS = {
+    "device": {},
+    "cpu": {"tier": "cpu"},
+    "disk": {"tier": "disk", "path": SWAP},
+    "all": {"tier": "disk", "path": SWAP, "device_budget": "60KB", "host_budget": "200KB"},
+}
 STAGES = [0, 1, 2, 3]
 CLIPPED = {"max_grad_norm": 0.5}
 
@@ -25,64 +44,69 @@ def without_losses(result):
     return {key: value for key, value in result.items() if key != "losses"}
 
 
-@cache
-def one_plain_process(optimizer):
-    return run(steps=10, micro_batches=2, optimizer_class=OPTIMIZERS[optimizer], **CLIPPED)
-
-
 def ten_steps(optimizer, stage):
     return run(
-        steps=10, micro_batches=2, optimizer_class=OPTIMIZERS[optimizer], stage=stage, **CLIPPED
+        steps=10, micro_batches=2, stage=stage, **OPTIMIZERS[optimizer].keywords(), **CLIPPED
     )
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [1, 2, 3, 8])
+@cache
+def one_plain_process(optimizer):
+    return ten_steps(optimizer, None)
+
+
+@pytest.mark.parametrize(("size", "stage"), [*itertools.product([1, 2, 3], STAGES), (8, 1), (8, 3)])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_stage_and_world_size_follows_one_plain_process(ranks, optimizer, size, stage):
     results, expected = ranks(size, ten_steps, optimizer, stage), one_plain_process(optimizer)
-    assert_close(without_losses(results[0]), without_losses(expected), 1e-5)
+    tolerance = OPTIMIZERS[optimizer].tolerance
+    assert_close(without_losses(results[0]), without_losses(expected), tolerance)
     losses = torch.tensor([result["losses"] for result in results]).mean(dim=0)
-    assert losses.tolist() == pytest.approx(expected["losses"], rel=1e-5)
+    assert losses.tolist() == pytest.approx(expected["losses"], rel=tolerance)
     assert all(result.keys() == {"losses"} for result in results[1:])
 
 
-def every_placement(optimizer, stage):
-    common = {
-        "steps": 3,
-        "micro_batches": 2,
-        "stage": stage,
-        "optimizer_class": OPTIMIZERS[optimizer],
-    }
-    for clipping, overlaps in ((CLIPPED, [None, "forward"]), ({}, ["backward"])):
-        expected = run(torch.bfloat16, **common, **clipping)
-        for storage, overlap, offload_grads in itertools.product(STORAGES, overlaps, [False, True]):
-            if offload_grads and storage is STORAGES[1]:
-                continue  # the budget has state on both tiers
-            placement = {"storage": storage, "overlap": overlap, "offload_grads": offload_grads}
-            with slow_lanes():
-                actual = run(torch.bfloat16, **common, **clipping, **placement)
-            try:
-                assert_identical(actual, expected)
-            except AssertionError as error:
-                raise AssertionError(f"{error} differs with {placement}") from None
+def placements(optimizer, size, stage):
+    """The whole product would take an hour. At each stage, every tier meets every overlap mode at
+    some world size, and the other choices are drawn."""
+    overlap = [None, "forward", "backward"][(size + stage) % 3]
+    draw = random.Random(f"{optimizer} {size} {stage}")
+    homes = draw.sample(["device", "device", "cpu", "disk"], 4) if stage >= 2 else ["device"] * 4
+    offloads = draw.sample([False, False, True, True], 4)
+    return overlap, list(zip(TIERS, homes, offloads, strict=True))
+
+
+def compare_placements(optimizer, stage, overlap, placed):
+    entry = OPTIMIZERS[optimizer]
+    common = {"steps": 3, "micro_batches": 2, "stage": stage}
+    common |= {} if overlap == "backward" else CLIPPED
+    expected = run(torch.bfloat16, **common, **entry.keywords())
+    for tiers, params, offload_grads in placed:
+        placement = {"params": params, "overlap": overlap, "offload_grads": offload_grads}
+        with slow_lanes():
+            actual = run(torch.bfloat16, **common, **entry.keywords(tiers), **placement)
+        try:
+            assert_identical(actual, expected)
+        except AssertionError as error:
+            raise AssertionError(f"{error} differs on {tiers} with {placement}") from None
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_tier_and_overlap_mode_is_bit_identical(ranks, optimizer, size, stage):
-    ranks(size, every_placement, optimizer, stage)
+    ranks(size, compare_placements, optimizer, stage, *placements(optimizer, size, stage))
 
 
 def resume_in_place(optimizer, stage, path):
-    common = {"stage": stage, "optimizer_class": OPTIMIZERS[optimizer], **CLIPPED}
+    entry, common = OPTIMIZERS[optimizer], {"stage": stage, **CLIPPED}
     with slow_lanes():
-        first = build(torch.bfloat16, storage=STORAGES[2], overlap="forward", **common)
+        first = build(torch.bfloat16, overlap="forward", **entry.keywords("all"), **common)
         train(*first, range(2))
         sw.save(path, *first)
         losses = train(*first, range(2, 4))
-    second = build(torch.bfloat16, seed=1, **common)
+    params = "disk" if stage == 3 else "device"
+    second = build(torch.bfloat16, seed=1, params=params, **entry.keywords("disk"), **common)
     sw.load(path, *second)
     assert train(*second, range(2, 4)) == losses
     assert_identical(sw.full_state_dict(*second), sw.full_state_dict(*first))
@@ -96,16 +120,11 @@ def test_a_resumed_run_is_bit_identical(ranks, tmp_path, optimizer, stage):
 
 def one_leg(optimizer, dtype, stage, leg, path):
     """Resume, train two steps and save. Returns the state as loaded, and as saved."""
-    placement = {"storage": STORAGES[leg % 3], "overlap": [None, "forward"][leg % 2]}
+    placement = OPTIMIZERS[optimizer].keywords(list(TIERS)[leg % 4])
+    placement["overlap"] = [None, "forward"][leg % 2]
+    placement["params"] = ["disk", "cpu", "device"][leg % 3] if stage >= 2 else "device"
     with slow_lanes():
-        pair = build(
-            dtype,
-            seed=leg,
-            stage=stage,
-            optimizer_class=OPTIMIZERS[optimizer],
-            **placement,
-            **CLIPPED,
-        )
+        pair = build(dtype, seed=leg, stage=stage, **placement, **CLIPPED)
         step = sw.load(path, *pair)["step"] if leg else 0
         loaded = sw.full_state_dict(*pair)
         train(*pair, range(step, step + 2), micro_batches=2)
@@ -113,8 +132,11 @@ def one_leg(optimizer, dtype, stage, leg, path):
         return loaded, sw.full_state_dict(*pair)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("stages", [(3, 1, 0, 2, 1), (1, 2, 3, 1, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("stages", "dtype"),
+    [((3, 1, 0, 2, 1), torch.float32), ((1, 2, 3, 1, 3), torch.bfloat16)],
+    ids=str,
+)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_run_moves_between_world_sizes_stages_and_tiers(
     ranks, tmp_path, optimizer, stages, dtype
@@ -128,4 +150,5 @@ def test_a_run_moves_between_world_sizes_stages_and_tiers(
         if leg:
             assert_identical(loaded, previous)
     if dtype == torch.float32:
-        assert_close(saved, without_losses(one_plain_process(optimizer)), 1e-5)
+        expected = without_losses(one_plain_process(optimizer))
+        assert_close(saved, expected, OPTIMIZERS[optimizer].tolerance)

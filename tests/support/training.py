@@ -12,11 +12,18 @@ SWAP = tempfile.gettempdir()
 
 
 def build(
-    dtype=torch.float32, device="cpu", *, optimizer_class=sw.AdamW, seed=0, stage=None, **keywords
+    dtype=torch.float32,
+    device="cpu",
+    *,
+    optimizer_class=sw.AdamW,
+    seed=0,
+    stage=None,
+    params="device",
+    **keywords,
 ):
     model = awkward(dtype, device, seed=seed)
     if stage is not None:
-        model = sw.shard(model, stage)
+        model = sw.shard(model, stage, params=params, path=SWAP if params == "disk" else None)
     optimizer = optimizer_class(two_groups(model), lr=1e-3, model=model, **keywords)
     return model, optimizer
 
@@ -24,7 +31,7 @@ def build(
 def train(model, optimizer, steps, *, micro_batches=1, no_sync=nullcontext):
     """`steps` is a range. The learning rate decays at each, as under a scheduler."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    device = next(model.parameters()).device
+    device = next(model.buffers(), next(model.parameters())).device  # parameters may be offloaded
     losses = []
     for step in steps:
         for index in range(micro_batches):

@@ -3,9 +3,12 @@
 import torch
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
+import transformers.modeling_utils  # noqa: F401
 
+import shardwise as sw
 from support.training import run
 
 torch.set_num_threads(1)
 for dtype in (torch.float32, torch.bfloat16):
-    run(dtype, steps=1, max_grad_norm=1.0)
+    for precision in ("exact", "compact"):
+        run(dtype, steps=1, max_grad_norm=1.0, storage=sw.Storage(precision=precision))

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise.checkpoint.live import Address, dotted
 from shardwise.checkpoint.stored import Stored
 from shardwise.checkpoint.unpickle import read_value
+from shardwise.parallel.layout import is_dtensor
 
 EXTRA = "extra"
 _BY_RANK = "extra_by_rank"
@@ -36,7 +37,19 @@ def check_extra(extra: object) -> dict[str, Any]:
         return {}
     if not (isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)):
         raise TypeError(f"extra must be a dict with string keys, not {type(extra).__name__}")
+    for key, value in extra.items():
+        if _has_dtensor(value):
+            raise TypeError(
+                f"extra.{key} has a DTensor, which could not be loaded at another world size; "
+                "pass its full_tensor(), or save a module that holds it"
+            )
     return {key: as_loaded((EXTRA, key), value) for key, value in extra.items()}
+
+
+def _has_dtensor(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_has_dtensor, value)) if isinstance(value, list | tuple) else is_dtensor(value)
 
 
 def extra_entries(by_rank: Sequence[dict[str, Any]]) -> dict[Address, Any]:

@@ -120,7 +120,7 @@ def picture_to_save(model: nn.Module, optimizer: Optimizer | None) -> Picture:
     if optimizer is not None:
         optimizer.update_scheduler.require_whole_step()
     picture = take_picture(model, optimizer)
-    require_values(picture)
+    _require_values(picture)
     return picture
 
 
@@ -132,12 +132,10 @@ def check_types(model: object, optimizer: object) -> None:
         raise TypeError(f"optimizer must be one of shardwise's, not {kind}")
 
 
-def require_values(picture: Picture) -> None:
+def _require_values(picture: Picture) -> None:
     for address, tensor in picture.tensors.items():
         if tensor.values.is_meta:
-            raise ValueError(
-                f"{dotted(address)} is on the meta device; call model.to_empty() first"
-            )
+            raise ValueError(f"{dotted(address)} is on the meta device, and so has no values")
 
 
 def _add_weight(picture: Picture, name: str, value: Tensor, slot: Slot | None) -> None:

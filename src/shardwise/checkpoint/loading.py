@@ -11,13 +11,15 @@ from torch import nn
 from shardwise.checkpoint import matching
 from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.extra import read_extra
-from shardwise.checkpoint.live import Address, LiveTensor, check_types, require_values, take_picture
+from shardwise.checkpoint.live import Address, LiveTensor, check_types, take_picture
 from shardwise.checkpoint.reads import Copy, Recode, copies, recodes
+from shardwise.checkpoint.safetensors_reader import StoredWeights, open_stored
 from shardwise.checkpoint.stored import Stored
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import read_step
 from shardwise.parallel.collectives import world_size
+from shardwise.parallel.meta import lacks_values, materialize
 from shardwise.parallel.ranks import rank, together
 from shardwise.parallel.structure import parameter_names
 from shardwise.schedule.fields import saved_fields
@@ -30,13 +32,15 @@ def load(
     """Resume from the checkpoint at `path`, and return its `extra`. Every rank must call this.
 
     It may have been saved at any world size, stage or tier, or by torch's distributed checkpoint
-    from `torch.optim.AdamW`. One that is damaged, or of another model, raises `CheckpointError` on
-    every rank before anything is overwritten.
+    from `torch.optim.AdamW`; or it may be a folder of safetensors. One that is damaged, or of
+    another model, raises `CheckpointError` on every rank before anything is overwritten.
+
+    A model on the meta device gets its memory here, so that no rank ever holds more than its part.
     """
 
     def open_and_verify() -> Stored:
         check_types(model, optimizer)
-        stored = Stored(Path(path))
+        stored = open_stored(Path(path))
         stored.verify(rank(), world_size())
         return stored
 
@@ -55,24 +59,26 @@ class _Load:
         self._steps: dict[str, int] = {}
 
         home = matching.optimizer_prefix(stored)
+        if optimizer is not None and home is None:
+            matching.refuse_missing_optimizer(stored)
         states = matching.saved_names(stored, (*home, "state")) if home is not None else {}
         with optimizer.update_scheduler.overlooking_failure() if optimizer else nullcontext():
+            weights = take_picture(model, None)
+            if isinstance(stored, StoredWeights):
+                stored.follow_names(model, weights)
+            prefix = matching.model_prefix(stored, weights)
+            matching.check_model(stored, prefix, weights)
+            del weights
+            if lacks_values(model):
+                materialize(model)
             if optimizer is not None:
                 # A parameter that is frozen just now keeps its state too.
                 names = parameter_names(model)
                 own = (param for group in optimizer.param_groups for param in group["params"])
                 optimizer.bind([param for param in own if names.get(id(param)) in states])
             self._picture = take_picture(model, optimizer)
-        require_values(self._picture)
 
-        prefix = matching.model_prefix(stored, self._picture)
-        matching.check_model(stored, prefix, self._picture)
-        if optimizer is not None:
-            if home is None:
-                raise CheckpointError(
-                    f"{stored.folder} has no optimizer state; to load only the weights, leave the "
-                    "optimizer out"
-                )
+        if optimizer is not None and home is not None:
             self._plan_optimizer(optimizer, home, states)
         taken = self._plan_model(prefix)
         if home is not None:

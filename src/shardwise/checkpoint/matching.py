@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -27,6 +27,16 @@ def optimizer_prefix(stored: Stored) -> Address | None:
     return _only(stored, found, "optimizer") if found else None
 
 
+def refuse_missing_optimizer(stored: Stored) -> NoReturn:
+    if any("param_groups." in str(key) for address in stored.entries for key in address):
+        raise CheckpointError(
+            f"{stored.folder} has flattened optimizer state; load it with torch's set_state_dict"
+        )
+    raise CheckpointError(
+        f"{stored.folder} has no optimizer state; to load only the weights, leave the optimizer out"
+    )
+
+
 def _only(stored: Stored, prefixes: Collection[Address], what: str) -> Address:
     if len(prefixes) > 1:
         raise CheckpointError(
@@ -46,10 +56,15 @@ def saved_names(stored: Stored, prefix: Address) -> dict[str, list[Address]]:
 def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
     saved = saved_names(stored, prefix).keys()
     own = picture.model_names
+    unexpected = saved - own - picture.ties.keys()
     if missing := own - saved:
-        raise CheckpointError(f"{stored.folder} is of another model: it lacks {_some(missing)}")
-    # A model that was saved alone shares the top level with whatever else was saved.
-    if prefix and (unexpected := saved - own - picture.ties.keys()):
+        instead = f", and has {_some(unexpected)}" if unexpected else ""
+        raise CheckpointError(
+            f"{stored.folder} is of another model: it lacks {_some(missing)}{instead}"
+        )
+    if not prefix:  # a model that was saved alone shares the top level with all else that was
+        unexpected = {name for name in unexpected if "." in name}
+    if unexpected:
         raise CheckpointError(
             f"{stored.folder} is of another model: this one has no {_some(unexpected)}"
         )

@@ -16,7 +16,7 @@ INDEX = "model.safetensors.index.json"
 #: Tensors fill one file after another, up to this size.
 FILE_BYTES = 5 * 10**9
 
-_DTYPE_CODES = {
+DTYPE_CODES = {
     torch.bfloat16: "BF16",
     torch.bool: "BOOL",
     torch.complex64: "C64",
@@ -71,11 +71,11 @@ class SafetensorsWriter:
         # The widest types first, so that every tensor is aligned.
         for name in sorted(sizes, key=lambda name: -self._tensors[name][1].itemsize):
             shape, dtype = self._tensors[name]
-            if dtype not in _DTYPE_CODES:
+            if dtype not in DTYPE_CODES:
                 raise TypeError(f"{name} is {dtype}, which safetensors cannot hold")
             starts[name], end = end, end + sizes[name]
             offsets = [starts[name], end]
-            header[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": offsets}
+            header[name] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": offsets}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         preamble = struct.pack("<Q", len(text)) + text

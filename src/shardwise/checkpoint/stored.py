@@ -34,7 +34,8 @@ class Stored:
                 raise CheckpointError(f"{folder / MANIFEST} is missing")
         else:
             raise CheckpointError(
-                f"{folder} is not a checkpoint, or its save did not finish: it has no {METADATA}"
+                f"{folder} is not a checkpoint, or its save did not finish: it has no {METADATA}, "
+                "and no safetensors"
             )
         self._owners = {
             span: address
@@ -70,17 +71,23 @@ class Stored:
         for box, span in entry.parts.items():
             if overlap := box.overlap(wanted):
                 with blaming(f"{span.file} ({dotted(address)})"):
-                    found.append((TensorRecord.parse(span, box), overlap))
+                    found.append((self._record(entry, box), overlap))
         if sum(overlap.numel for _, overlap in found) != wanted.numel:
             raise CheckpointError(f"{self.folder} lacks some rows of {dotted(address)}")
         return found
+
+    def _record(self, entry: TensorEntry, box: Box) -> TensorRecord:
+        return TensorRecord.parse(entry.parts[box], box)
+
+    def _checksum(self, span: Span) -> int:
+        return zip_members(span)["data/0"][1]
 
     def has_same_values(self, first: Address, second: Address) -> bool:
         def fingerprint(address: Address) -> object:
             entry = self.entries[address]
             assert isinstance(entry, TensorEntry)
             with blaming(self.folder):
-                return {box: zip_members(span)["data/0"][1] for box, span in entry.parts.items()}
+                return {box: self._checksum(span) for box, span in entry.parts.items()}
 
         return self.entries[first] == self.entries[second] or fingerprint(first) == fingerprint(
             second

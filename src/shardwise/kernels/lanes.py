@@ -58,7 +58,8 @@ class ThreadLane:
 
     def close(self, timeout: float | None = None) -> None:
         self._queue.put(None)
-        self._thread.join(timeout)
+        if threading.current_thread() is not self._thread:  # where a finalizer may happen to run
+            self._thread.join(timeout)
 
     def _serve(self) -> None:
         while item := self._queue.get():

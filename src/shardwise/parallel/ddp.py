@@ -3,6 +3,7 @@
 A parameter's own hook fires before DDP has reduced its gradient, so this is a communication hook.
 """
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -97,3 +98,31 @@ def relay_of(wrapper: DistributedDataParallel, reduce_dtype: torch.dtype | None 
             ) from error
         _relays[wrapper] = relay
     return _relays[wrapper]
+
+
+class UnreducedGuard:
+    """Notices the two ways in which a rank would train on its own gradients alone."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._frozen = [(n, p) for n, p in wrapper.module.named_parameters() if not p.requires_grad]
+        self._has_been_called = False
+        wrapper.register_forward_pre_hook(self._before_wrapper)
+        wrapper.module.register_forward_pre_hook(self._before_model)
+
+    def _before_wrapper(self, *_: object) -> None:
+        self._has_been_called = True
+        for name, param in self._frozen if torch.is_grad_enabled() else ():
+            if param.requires_grad:
+                raise RuntimeError(
+                    f"{name} was frozen when shard() wrapped the model, so DDP would not average "
+                    "its gradient; freeze it after shard(), or use stage 2 or 3"
+                )
+
+    def _before_model(self, *_: object) -> None:
+        if torch.is_grad_enabled() and not self._has_been_called:
+            warnings.warn(
+                "gradients are averaged only through the wrapper that shard() returned, which has "
+                "not been called; write model = shardwise.shard(model, ...)",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -9,13 +10,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.kernels.master import WEIGHT_DTYPES
-from shardwise.parallel.ddp import relay_of
-from shardwise.parallel.fsdp import apply_fsdp
+from shardwise.parallel.collectives import world_size
+from shardwise.parallel.ddp import UnreducedGuard, relay_of
+from shardwise.parallel.fsdp import apply_fsdp, check_dtypes
 from shardwise.parallel.internals import is_flattened, sharded_parameters
 from shardwise.parallel.launch import join_processes
 from shardwise.parallel.layout import Sharding, is_dtensor, split_state_of
-from shardwise.parallel.ranks import side_group
+from shardwise.parallel.ranks import on_every_rank, side_group
+from shardwise.parallel.residence import Residence
 from shardwise.parallel.structure import find_blocks
+from shardwise.storage.policy import TIERS
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -27,7 +31,7 @@ def shard(
     model: nn.Module,
     stage: int = 3,
     *,
-    params: Literal["device"] = "device",
+    params: Literal["device", "cpu", "disk"] = "device",
     path: str | os.PathLike[str] | None = None,
     mesh: "DeviceMesh | None" = None,
     blocks: Blocks | None = None,
@@ -42,8 +46,10 @@ def shard(
         stage: What is split over the ranks: 0, nothing (DDP); 1, optimizer state; 2, gradients
             too; 3, parameters too. Stages 0 and 1 return a DDP wrapper. Stage 2 keeps a gathered
             copy of the weights from forward to backward, so 3 is the one that saves memory.
-        params: Where the parameters rest.
-        path: Reserved for parameters that rest in files.
+        params: Where the shards of the parameters and of their gradients rest: on the "device",
+            or at stages 2 and 3 in host memory ("cpu") or files ("disk"). They then visit the
+            device a block at a time, and the optimizer updates them on the CPU.
+        path: With "disk", the folder in which each process makes one of its own.
         mesh: The ranks to use; all of them by default. At stages 2 and 3 a 2-D mesh is HSDP:
             replicas along its first dimension and shards along its second.
         blocks: The modules that are gathered one at a time, or their classes. The default is the
@@ -51,15 +57,27 @@ def shard(
         reduce_dtype: The type in which gradients are averaged. The default is their own.
     """
     _check(model, stage, mesh, reduce_dtype)
-    if params != "device" or path is not None:
-        raise ValueError(f"params must be 'device', which takes no path, not {params!r}")
+    _check_offload(stage, params, path)
     chosen = _choose_blocks(model, blocks)
+    if stage >= 2:
+        check_dtypes(model, chosen)
 
     on_gpu = any(param.is_cuda for param in model.parameters())
     device = join_processes(mesh.device_type if mesh is not None else "cuda" if on_gpu else None)
     mesh = _complete(mesh, device)
+    if mesh.size() == world_size():
+        _require_one_model(model)
     if stage >= 2:
-        apply_fsdp(model, chosen, mesh, device, keep_gathered=stage == 2, reduce_dtype=reduce_dtype)
+        residence = None if params == "device" else Residence(model, device, path)
+        apply_fsdp(
+            model,
+            chosen,
+            mesh,
+            device,
+            keep_gathered=stage == 2,
+            reduce_dtype=reduce_dtype,
+            residence=residence,
+        )
         return model
 
     group = mesh.get_group()
@@ -73,6 +91,8 @@ def shard(
     )
     # Always, so that gradients are rounded alike whether or not an optimizer listens.
     relay_of(wrapper, reduce_dtype)
+    if group.size() > 1:
+        UnreducedGuard(wrapper)
     if stage == 1 and group.size() > 1:
         split_state_of(wrapper, Sharding(mesh, 0, side_group("sharing", group)))
     return wrapper
@@ -100,6 +120,31 @@ def _check(
         raise ValueError("this model is already wrapped or sharded; give shard() the plain model")
     if stage < 2 and any(param.is_meta for param in model.parameters()):
         raise ValueError(f"stage {stage} needs a model with values, not one on the meta device")
+
+
+def _check_offload(stage: int, params: str, path: str | os.PathLike[str] | None) -> None:
+    if params not in TIERS:
+        raise ValueError(f"params must be 'device', 'cpu' or 'disk', not {params!r}")
+    if params != "device" and stage < 2:
+        raise ValueError(
+            f"params={params!r} needs stage 2 or 3: at stage {stage}, DDP keeps every parameter "
+            "on the device"
+        )
+    if (params == "disk") != (path is not None):
+        raise ValueError("params='disk' needs a folder as path=, which nothing else takes")
+
+
+def _require_one_model(model: nn.Module) -> None:
+    """Ranks that differ would wait for each other in different broadcasts."""
+    own = [
+        f"{name} as {tensor.dtype} {tuple(tensor.shape)}{' with no values' * tensor.is_meta}"
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    ]
+    first, *others = on_every_rank(lambda: own)
+    for rank, other in enumerate(others, start=1):
+        for here, there in zip_longest(first, other, fillvalue="nothing more"):
+            if here != there:
+                raise ValueError(f"rank 0's model has {here}, where rank {rank}'s has {there}")
 
 
 def _complete(mesh: "DeviceMesh | None", device: torch.device) -> "DeviceMesh":

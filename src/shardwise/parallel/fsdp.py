@@ -9,8 +9,11 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from shardwise.parallel.internals import reshard, sharded_parameters, write_count
+from shardwise.parallel.internals import reshard, sharded_parameters, units_of, write_count
+from shardwise.parallel.layout import mark_replaced
+from shardwise.parallel.residence import Residence
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -26,8 +29,9 @@ def apply_fsdp(
     *,
     keep_gathered: bool,
     reduce_dtype: torch.dtype | None,
+    residence: Residence | None,
 ) -> None:
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     # FSDP2 cannot shard a scalar, and does not reduce the gradients of what it ignores.
     scalars = {param for param in model.parameters() if param.ndim == 0}
@@ -38,24 +42,61 @@ def apply_fsdp(
     }
     if keep_gathered:
         options["reshard_after_forward"] = False
+    if residence:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
     # A block at a time, so that the device never holds the whole model.
     copied: set[int] = set()
     for module in (*_self_contained(model, blocks), model):
         for tensor in (*module.parameters(), *module.buffers()):
             if id(tensor) not in copied:
                 _copy_from_first_rank(tensor, mesh, device)
+                if isinstance(tensor, nn.Parameter) and tensor.ndim:
+                    mark_replaced(tensor)
         fully_shard(module, **options)
+        if residence:
+            residence.adopt(units_of(module))
         copied.update(map(id, (*module.parameters(), *module.buffers())))
-    for scalar in scalars:
-        trained = scalar.requires_grad
-        scalar.requires_grad_().register_hook(partial(_average, mesh))
-        scalar.requires_grad_(trained)
+    if scalars:
+        _average_scalars(model, mesh)
+    if residence:
+        model.register_forward_pre_hook(residence.before_forward, prepend=True)
     drop_stale_copies(model)
+
+
+def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """FSDP2 reduces a block's gradients in one buffer, and so in one type."""
+    names = {id(param): name for name, param in model.named_parameters() if param.ndim}
+    for module in (*_self_contained(model, blocks), model):
+        own = {names.pop(id(p)): p for p in module.parameters() if id(p) in names}
+        examples = {param.dtype: name for name, param in own.items() if param.requires_grad}
+        if len(examples) > 1:
+            mixed = " and ".join(f"{name} is {dtype}" for dtype, name in examples.items())
+            raise ValueError(
+                f"{mixed}, but stages 2 and 3 need one type in a block; convert the model, or "
+                "list the odd modules in blocks="
+            )
+
+
+def _average_scalars(model: nn.Module, mesh: "DeviceMesh") -> None:
+    places = {id(p): name for name, p in model.named_parameters() if p.ndim == 0}.values()
+    handles: list[RemovableHandle] = []
+
+    # At every forward, since a scalar that leaves the meta device loses its hooks.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hook_again(*_: object) -> None:
+        while handles:
+            handles.pop().remove()
+        scalars = (owner.get_parameter(name) for owner, name in owners)
+        handles.extend(s.register_hook(partial(_average, mesh)) for s in scalars if s.requires_grad)
+
+    owners = [(model.get_submodule(p.rpartition(".")[0]), p.rpartition(".")[2]) for p in places]
+    model.register_forward_pre_hook(hook_again)
 
 
 def drop_stale_copies(model: nn.Module) -> None:
     """After a forward with no backward, FSDP2 keeps gathered weights, and would go on using them
-    once the shards have been updated. Make it gather them again."""
+    once the shards have been updated. Make it gather them again. After an evaluation, drop them at
+    once: `model.parameters()` would yield them, and `model.zero_grad()` miss the real gradients."""
     if model in _guarded or not sharded_parameters(model):
         return
     _guarded.add(model)
@@ -68,7 +109,13 @@ def drop_stale_copies(model: nn.Module) -> None:
             seen[0] = writes
             reshard(module)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_forward(module: nn.Module, *_: object) -> None:
+        if not torch.is_grad_enabled():
+            reshard(module)
+
     model.register_forward_pre_hook(check, prepend=True)
+    model.register_forward_hook(after_forward)
 
 
 def _self_contained(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
@@ -92,6 +139,7 @@ def _self_contained(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Mo
 def _copy_from_first_rank(tensor: Tensor, mesh: "DeviceMesh", device: torch.device) -> None:
     """As DDP does, so that every stage starts from the same weights whatever each rank's seed."""
     if tensor.is_meta:
+        tensor.data = tensor.data.contiguous()
         return
     tensor.data = tensor.data.to(device).contiguous()
     for group in mesh.get_all_groups():

@@ -3,6 +3,8 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -65,14 +67,87 @@ def shards_behind_gathered(model: nn.Module) -> dict[int, Tensor]:
     }
 
 
+class Shard:
+    """This rank's part of one of FSDP2's parameters."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._wrap: Callable[[Tensor], Tensor] = partial(type(inner).to_sharded_dtensor, inner)
+
+    @property
+    def param(self) -> nn.Parameter:
+        param: nn.Parameter = self._inner.sharded_param
+        return param
+
+    @property
+    def padded(self) -> Tensor:
+        """The flat memory that is gathered, which is as long on every rank."""
+        padded: Tensor = self._inner._sharded_param_data
+        return padded
+
+    def move_to(self, padded: Tensor) -> None:
+        """Make this the shard's memory. The parameter stays the same object."""
+        size = self._inner.sharded_size
+        local = padded[: size.numel()].view(size)
+        if self.param.device == padded.device:
+            self._inner.sharded_param._local_tensor = local
+        else:
+            replace_tensor(self.param, self._wrap(local))
+        self._inner._sharded_param_data = padded
+
+    def divert(self, fetch: Callable[[], Tensor], keep: Callable[[Tensor], Tensor]) -> None:
+        """`fetch` gives `padded` on the device. `keep` takes a new gradient to the host."""
+        wrap = self._wrap
+
+        def to_sharded_dtensor(_: Any, grad: Tensor) -> Tensor:
+            return wrap(keep(grad))
+
+        members = {
+            "all_gather_inputs": property(lambda _: [fetch()]),
+            "to_sharded_dtensor": to_sharded_dtensor,
+            # FSDP2 then moves only a gradient that it must add to an earlier one.
+            "offload_to_cpu": property(lambda inner: inner.sharded_param.grad is not None),
+        }
+        self._inner.__class__ = type("DivertedParam", (type(self._inner),), members)
+
+
+class Unit:
+    """The parameters that FSDP2 gathers together."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.device: torch.device = group.device
+        self.shards = [Shard(inner) for inner in group.fsdp_params]
+        self.is_whole: bool = group.mesh_info.shard_mesh_size == 1  # on this rank
+
+    def wait_for_updates(self) -> None:
+        if isinstance(self.group.unshard, _HookedUnshard):
+            self.group.unshard.run_hooks()
+
+
+def units_of(model: nn.Module) -> list[Unit]:
+    return [Unit(group) for group in _fsdp_groups(model)]
+
+
+def replace_tensor(old: Tensor, values: Tensor) -> None:
+    """Give `old` other values, on any device. Whoever holds it, or is tied to it, follows."""
+    new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
+    attributes = dict(vars(old))
+    torch.utils.swap_tensors(old, new)
+    vars(old).update(attributes)
+
+
 class _HookedUnshard:
     def __init__(self, group: Any) -> None:
         self.group = group
         self.hooks: OrderedDict[int, Callable[[list[Tensor]], None]] = OrderedDict()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run_hooks(self) -> None:
         for hook in tuple(self.hooks.values()):
             hook([param.sharded_param for param in self.group.fsdp_params])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.run_hooks()
         return type(self.group).unshard(self.group, *args, **kwargs)
 
 
@@ -100,6 +175,11 @@ def storage_info(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def write_count(tensor: Tensor) -> int:

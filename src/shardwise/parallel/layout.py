@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Placement
 
+_REPLACED = "_shardwise_replaced"
+
 
 def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
     # Importing DTensor takes a second, and there is none unless somebody has.
@@ -63,6 +65,11 @@ def split_state_of(wrapper: nn.Module, sharding: Sharding) -> None:
     _split_state[wrapper] = {id(param) for param in wrapper.parameters() if param.ndim}, sharding
 
 
+def mark_replaced(param: Tensor) -> None:
+    """The model has a sharded parameter in its place, so to train this one would do nothing."""
+    setattr(param, _REPLACED, True)
+
+
 @dataclass(frozen=True, slots=True)
 class Layout:
     shape: torch.Size
@@ -75,6 +82,10 @@ class Layout:
             raise ValueError(
                 f"{name} was flattened by FSDP1 or DeepSpeed, which hides its shape; "
                 "use shardwise.shard(model) or torch's fully_shard instead"
+            )
+        if hasattr(param, _REPLACED):
+            raise ValueError(
+                f"{name} has been replaced by its shard; build the optimizer after shardwise.shard"
             )
         sharding: Sharding | None
         if is_dtensor(param):

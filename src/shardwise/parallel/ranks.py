@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from shardwise.parallel.collectives import world_size
+from shardwise.parallel.internals import timeout_of
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ def side_group(
     if purpose not in groups:
         groups[purpose] = dist.new_group(
             dist.get_process_group_ranks(like),
+            timeout=timeout_of(like),
             backend=backend or dist.get_backend_config(like),
             use_local_synchronization=like.size() < world_size(),
         )

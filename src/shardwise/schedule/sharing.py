@@ -36,6 +36,9 @@ class Sharing:
             self._last = self._thread.run(exchange)
             for slot in batch:
                 slot.exchange, slot.caller_must_wait = self._last, True
+            if engine.device.type == "cuda":
+                # NCCL may deadlock if two threads' collectives start in another order on each rank.
+                self.wait()
 
     def wait(self) -> None:
         if self._last:

@@ -1,5 +1,6 @@
 """How much memory the host can still give this process."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from shardwise.storage.sizes import format_bytes
 # For cgroup v2 and v1: the mount, the limit, the usage, and the statistics' prefix.
 _UNIFIED = ("sys/fs/cgroup", "memory.max", "memory.current", "")
 _LEGACY = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, or needs it
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -51,3 +53,9 @@ def require_host_memory(nbytes: int, what: str) -> None:
             f"{what} needs {format_bytes(nbytes)} of host memory, "
             f"but only {format_bytes(available)} is available"
         )
+
+
+def return_free_memory() -> None:
+    """glibc seldom reuses the hole that an aligned tensor leaves, and keeps its pages."""
+    if _malloc_trim:
+        _malloc_trim(0)

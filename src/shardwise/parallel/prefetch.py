@@ -1,0 +1,89 @@
+"""Fetching the next block's offloaded shards while this one computes.
+
+The next block is the one that followed the last two in the pass before, which holds for forward
+and backward alike. A wrong guess costs only time.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels import lanes
+from shardwise.kernels.lanes import Event, Lane, ThreadLane
+from shardwise.parallel.internals import Shard, Unit, write_count
+from shardwise.storage import paging
+from shardwise.storage.host import return_free_memory
+
+
+class Prefetcher:
+    def __init__(self, device: torch.device) -> None:
+        self._engine = lanes.engine_for(device)
+        self._reader, self._uploader = ThreadLane("page-in"), self._engine.open_lane("prefetch")
+        weakref.finalize(self, _close, self._reader, self._uploader)
+        self._successors: dict[tuple[Unit | None, Unit | None], Unit] = {}
+        self._last_two: tuple[Unit | None, Unit | None] = (None, None)
+        self._ahead: dict[Shard, tuple[Tensor, int]] = {}  # copies, with their shards' write counts
+        self._uploaded: Event | None = None
+
+    def start_pass(self) -> None:
+        self._last_two = (None, None)
+        self._await_upload()
+        self._ahead.clear()
+
+    def fetch(self, unit: Unit, shard: Shard) -> Tensor:
+        """The shard, on the device. FSDP2 asks for those of a unit in order."""
+        self._await_upload()
+        copy, writes = self._ahead.pop(shard, (None, 0))
+        if copy is None or writes != write_count(shard.param):
+            paging.fault_in(shard.padded)
+            copy = shard.padded.to(self._engine.device, non_blocking=True)
+        if shard is unit.shards[-1]:
+            self._successors[self._last_two] = unit
+            self._last_two = (self._last_two[1], unit)
+            self._ahead.clear()
+            if paging.is_mapped(shard.padded):
+                return_free_memory()  # or each block's gathered copy would stay resident
+            if upcoming := self._successors.get(self._last_two):
+                self._start(upcoming)
+        return copy
+
+    def _start(self, unit: Unit) -> None:
+        sources = [shard.padded for shard in unit.shards]
+        if any(map(paging.is_mapped, sources)):
+            self._reader.run(partial(_page_in, sources))
+        # With more ranks, FSDP2 itself gathers ahead, on streams of its own.
+        elif self._engine.is_accelerator and unit.is_whole:
+            unit.wait_for_updates()
+            copies = [torch.empty_like(source, device=self._engine.device) for source in sources]
+            # After the caller, whose stream may still be using the memory of these copies.
+            upload = partial(_upload, sources, copies)
+            self._uploaded = self._uploader.run(upload, [self._engine.now()])
+            for shard, copy in zip(unit.shards, copies, strict=True):
+                self._ahead[shard] = copy, write_count(shard.param)
+
+    def _await_upload(self) -> None:
+        if self._uploaded:
+            self._engine.hold_caller(self._uploaded)
+            self._uploaded = None
+
+
+def _page_in(sources: Sequence[Tensor]) -> None:
+    with contextlib.suppress(OSError):  # `fetch` meets the same error, and raises it
+        for source in sources:
+            paging.fault_in(source)
+
+
+def _upload(sources: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+    for source, copy in zip(sources, copies, strict=True):
+        # An inference tensor could not be written from another thread.
+        with torch.inference_mode(copy.is_inference()):
+            copy.copy_(source, non_blocking=True)
+
+
+def _close(*opened: Lane) -> None:
+    for lane in opened:
+        lane.close()

@@ -1,0 +1,112 @@
+"""Parameter shards, and their gradients, that rest in host memory or in mapped files.
+
+FSDP2's own offload pins through an allocator that rounds sizes up to powers of two, has no files,
+and fetches nothing ahead in a single process.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.parallel.internals import Shard, Unit
+from shardwise.parallel.prefetch import Prefetcher
+from shardwise.storage import paging
+from shardwise.storage.arena import Arena
+from shardwise.storage.disk import File
+from shardwise.storage.extents import Extent, allocate
+from shardwise.storage.scratch import ScratchFolder
+
+_ATTRIBUTE = "_shardwise_residence"
+
+
+class Residence:
+    """Files under `path`, or with no path host memory. A unit has one for each content."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, path: str | os.PathLike[str] | None
+    ) -> None:
+        self._device = device
+        self._folder = None if path is None else ScratchFolder(path)
+        self._prefetcher = Prefetcher(device)
+        self._units: list[Unit] = []
+        self._weights: dict[Shard, tuple[Extent, int]] = {}  # with their addresses
+        self._gradients: dict[Shard, tuple[Extent, Tensor]] = {}
+        setattr(model, _ATTRIBUTE, self)
+
+    @staticmethod
+    def all_in(model: nn.Module) -> list["Residence"]:
+        return [
+            vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)
+        ]
+
+    def adopt(self, units: Sequence[Unit]) -> None:
+        """Those of `units` that are new."""
+        known = {id(unit.group) for unit in self._units}
+        for unit in (unit for unit in units if id(unit.group) not in known):
+            self._units.append(unit)
+            for shard in unit.shards:
+                fetch = partial(self._prefetcher.fetch, unit, shard)
+                shard.divert(fetch, partial(self._keep_gradient, unit, shard))
+            self._settle(unit)
+
+    def materialize(self) -> None:
+        """Give the shards that are on the meta device their memory, as zeros."""
+        for unit in self._units:
+            self._settle(unit, also_meta=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_forward(self, *_: Any) -> None:
+        self._prefetcher.start_pass()
+        for unit in self._units:
+            self._settle(unit)  # `to_empty` and `to` give a parameter ordinary memory
+
+    def _settle(self, unit: Unit, *, also_meta: bool = False) -> None:
+        strays = [
+            shard
+            for shard in unit.shards
+            if (also_meta if shard.param.is_meta else not self._is_at_home(shard))
+        ]
+        if not strays:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            for shard, extent in zip(strays, self._allocate(strays, "weights"), strict=True):
+                home = extent.tensor()
+                if not shard.param.is_meta:
+                    with paging.visiting(home, writing=True):
+                        home.copy_(shard.padded)
+                shard.move_to(home)
+                self._weights[shard] = extent, home.data_ptr()
+                self._gradients.pop(shard, None)
+
+    def _is_at_home(self, shard: Shard) -> bool:
+        return shard in self._weights and self._weights[shard][1] == shard.padded.data_ptr()
+
+    def _keep_gradient(self, unit: Unit, shard: Shard, grad: Tensor) -> Tensor:
+        if shard not in self._gradients:
+            wanting = [
+                other
+                for other in unit.shards
+                if other is shard or (other.param.requires_grad and other not in self._gradients)
+            ]
+            for other, extent in zip(wanting, self._allocate(wanting, "gradients"), strict=True):
+                self._gradients[other] = extent, extent.tensor()
+        home = self._gradients[shard][1][: grad.numel()].view(grad.shape)
+        paging.fault_in(home, writing=True)
+        return home.copy_(grad)
+
+    def _allocate(self, shards: Sequence[Shard], content: str) -> list[Extent]:
+        def open_home(nbytes: int) -> Arena | File:
+            if self._folder:
+                return File(nbytes, self._folder, f"offloaded {content}")
+            pin_for = self._device if self._device.type == "cuda" else None
+            return Arena(
+                nbytes, torch.device("cpu"), pin_for=pin_for, content=f"offloaded {content}"
+            )
+
+        requests = [{content: (shard.padded.numel(), shard.param.dtype)} for shard in shards]
+        found = allocate(requests, open_home, on_disk=self._folder is not None)
+        return [extents[content] for extents in found]

@@ -1,0 +1,157 @@
+"""Parameters that rest on the host or in files."""
+
+import gc
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise as sw
+from shardwise.parallel import prefetch
+from shardwise.storage import paging
+from support.engines import slow_lanes
+from support.models import awkward, tokens
+from support.ranks import Ranks
+from support.training import assert_close, assert_identical, run, train
+
+
+def stack(layers, width):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+
+
+def shards_are_mapped(model, what=lambda param: param):
+    shards = (what(p).to_local() for p in model.parameters() if p.ndim and what(p) is not None)
+    return {paging.is_mapped(shard) for shard in shards if shard.numel()}
+
+
+def check_where_shards_rest(path):
+    model = sw.shard(awkward(), params="disk", path=path)
+    assert shards_are_mapped(model) == {True}
+    model.bfloat16()
+    assert shards_are_mapped(model) == {False}
+    model(tokens(0)).backward()
+    assert shards_are_mapped(model) == shards_are_mapped(model, lambda p: p.grad) == {True}
+
+    dist.barrier()
+    assert len(list(path.iterdir())) == dist.get_world_size()
+    dist.barrier()
+    del model
+    gc.collect()
+
+
+def test_weights_and_gradients_rest_in_files_even_after_a_conversion(ranks, tmp_path):
+    ranks(3, check_where_shards_rest, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def with_torchs_optimizer(params):
+    model = sw.shard(awkward(exotic=False), params=params)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        for index in range(2):
+            model(tokens(step, index)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=step == 0)
+    return sw.full_state_dict(model)
+
+
+def test_any_optimizer_works_on_them(ranks):
+    assert_identical(*(ranks(2, with_torchs_optimizer, params)[0] for params in ("cpu", "device")))
+
+
+def count_prefetches():
+    uploads = []
+    real = prefetch._upload
+    with slow_lanes(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefetch, "_upload", lambda *both: (uploads.append(1), real(*both)))
+        model = sw.shard(stack(5, 8), params="cpu")
+        for _ in range(2):
+            uploads.clear()
+            model(torch.ones(8)).sum().backward()
+        with torch.inference_mode():
+            in_training, output = len(uploads), model(torch.ones(8))
+    assert torch.equal(output, stack(5, 8)(torch.ones(8)))
+    return in_training
+
+
+def test_one_process_fetches_every_block_but_the_first_ahead(ranks):
+    assert ranks(1, count_prefetches) == [9]
+
+
+def unreclaimable_growth(layers, path):
+    def anonymous_bytes():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    with torch.device("meta"):
+        model = stack(layers, 1024)
+    before, seen = anonymous_bytes(), []
+    model = sw.shard(model, params="disk", path=path)
+    sw.load(path / str(layers), model)
+    storage = sw.Storage("disk", path=path)
+    optimizer = sw.AdamW(model.parameters(), storage=storage, max_grad_norm=1.0)
+    for _ in range(2):
+        model(torch.ones(1024)).sum().backward()
+        seen.append(anonymous_bytes())
+        optimizer.step()
+        optimizer.zero_grad()
+    return max(seen) - before
+
+
+def test_memory_does_not_grow_with_the_number_of_layers(tmp_path):
+    growth = []
+    for layers in (26, 52):  # both have enough state to fill the ring
+        sw.export(tmp_path / str(layers), stack(layers, 1024))
+        with Ranks(1, backend=None) as alone:
+            growth += alone(unreclaimable_growth, layers, tmp_path)
+    assert growth[1] - growth[0] < 26 * 1024**2 * 4 / 3
+
+
+def lose_a_file(path):
+    model = sw.shard(awkward(), params="disk", path=path)
+    optimizer = sw.AdamW(model.parameters())
+    train(model, optimizer, range(1))
+    model(tokens(1)).backward()
+    os.truncate(max(path.glob("*/offloaded-weights-*"), key=os.path.getsize), 0)
+    for refused in (optimizer.step, lambda: sw.save(path / "checkpoint", model, optimizer)):
+        with pytest.raises(RuntimeError, match=f"offloaded weights in {path}.*cut short"):
+            refused()
+    with pytest.raises(OSError, match=f"cannot read offloaded weights in {path}"):
+        model(tokens(1))
+
+
+def test_a_damaged_file_is_an_error_and_not_a_bus_error(tmp_path):
+    with Ranks(1, backend=None) as alone:
+        alone(lose_a_file, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"params": "cpu", "stage": 1}, "needs stage 2 or 3"),
+        ({"params": "disk"}, "needs a folder"),
+        ({"params": "cpu", "path": "swap"}, "nothing else takes"),
+    ],
+)
+def test_bad_options(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        sw.shard(awkward(), **keywords)
+
+
+def on_a_gpu(params, overlap):
+    result = run(device="cuda", stage=3, params=params, overlap=overlap, micro_batches=2)
+    return result["model"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlap", [None, "forward", "backward"])
+def test_offloaded_parameters_visit_a_gpu(overlap):
+    with Ranks(1, backend=None) as alone:
+        (expected,) = alone(on_a_gpu, "device", overlap)
+        for params in ("cpu", "disk"):
+            assert_close(alone(on_a_gpu, params, overlap)[0], expected, 1e-4)
