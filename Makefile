@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench quality
 
 demo: $(VENV)/.demo
 	$(BIN)/shardwise finetune --model HuggingFaceTB/SmolLM2-135M \
@@ -22,6 +22,9 @@ lint: $(VENV)/.dev
 bench:
 	$(MAKE) VENV=$(VENV)/bench $(VENV)/bench/.peers
 	$(VENV)/bench/bin/python -m benchmarks $(ARGS)
+
+quality: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 $(VENV)/.peers: benchmarks/requirements.txt pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[finetune]' --requirement $<

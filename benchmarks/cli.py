@@ -12,6 +12,7 @@ from benchmarks.llama import JOBS
 from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.suites import Suite, find_suites
+from shardwise.storage.sizes import parse_bytes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     suites = find_suites()
     parser = build_parser(suites)
     args = parser.parse_args(argv)
-    options = Options(args.size, tuple(args.rows), args.steps, args.time_limit, args.verbose)
+    options = Options(
+        args.size, tuple(args.rows), args.steps, args.time_limit, args.verbose, args.gpu_memory
+    )
     chosen = [suites[name] for name in args.suites]
     known_rows = [name for suite in chosen for name in suite.ROWS]
     for pattern in options.rows:
@@ -68,6 +71,7 @@ def build_parser(suites: dict[str, Suite]) -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for each process (default: %(default)s)",
     )
+    add("--gpu-memory", type=parse_bytes, metavar="SIZE", help="cap the training step, as in 24GB")
     add("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
     add("--verbose", action="store_true", help="show each row's own output and traceback")
     return parser

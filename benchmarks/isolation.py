@@ -28,7 +28,7 @@ def run_isolated(options: Options, measure: Callable[..., Result], *arguments: A
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, target, json.dumps(arguments), result_file],
             cwd=REPOSITORY,
-            env=child_environment(),
+            env=child_environment(folder),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -46,10 +46,11 @@ def run_isolated(options: Options, measure: Callable[..., Result], *arguments: A
         return json.loads(result_file.read_text()) if result_file.exists() else failed(reason)
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(folder: str) -> dict[str, str]:
+    """Its temporary files are in `folder`, and go with it however the process ends."""
     # DeepSpeed looks for ninja on PATH, where an unactivated virtual environment is not.
     search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    return {**os.environ, "PATH": search_path, "HF_HUB_OFFLINE": "1"}
+    return {**os.environ, "PATH": search_path, "HF_HUB_OFFLINE": "1", "TMPDIR": folder}
 
 
 def describe_exit(code: int) -> str:

@@ -12,6 +12,7 @@ class Options:
     steps: int = 10
     time_limit: int = 300
     verbose: bool = False
+    gpu_memory: int | None = None
 
     def select(self, names: Iterable[str]) -> list[str]:
         """The names that match a pattern in `rows`, in their own order."""

@@ -12,15 +12,17 @@ import torch
 # The benchmarks are not part of the installed package.
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import shardwise as sw
 from benchmarks import pcie
 from benchmarks.cli import main
 from benchmarks.isolation import run_isolated
 from benchmarks.llama import JOBS
 from benchmarks.options import Options
+from benchmarks.quality import __main__ as quality
 from benchmarks.report import Column, Table
 from benchmarks.rows import training_step as training_rows
 from benchmarks.rows.optimizer_step import ROWS, Row
-from benchmarks.suites import optimizer_step, training_step
+from benchmarks.suites import disk, optimizer_step, training_step
 
 TINY = ["--size", "tiny", "--steps", "2"]
 
@@ -28,7 +30,7 @@ TINY = ["--size", "tiny", "--steps", "2"]
 @pytest.fixture
 def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
     """Spares each row the import of torch and transformers, and lets a test add rows."""
-    for suite in (optimizer_step, training_step):
+    for suite in (disk, optimizer_step, training_step):
         monkeypatch.setattr(
             suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
         )
@@ -73,23 +75,59 @@ def test_training_table_has_the_floor_and_its_ratios(tmp_path: Path) -> None:
     assert speed_up == peer["step_seconds"] / ours["step_seconds"]
 
 
-def train(name: str) -> torch.Tensor:
+def train(name: str, clips: bool) -> torch.Tensor:
     """How far three steps of a row move each weight."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = JOBS["tiny"].build_model(device)
-    before = torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
-    loop = training_rows.ROWS[name].build(model, JOBS["tiny"].build_tokens(device))
-    training_step.time_steps(loop.step, loop.wait, 3)
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float() - before
+
+    def weights() -> torch.Tensor:
+        return torch.cat([w.float().flatten() for w in sw.full_state_dict(model)["model"].values()])
+
+    before = weights()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(training_rows.ADAMW, "lr", 1e-3)
+        patch.setattr(training_rows, "MAX_GRAD_NORM", 1.0 if clips else float("inf"))
+        loop = training_rows.ROWS[name].build(model, JOBS["tiny"].build_tokens(device))
+        training_step.time_steps(loop.step, loop.wait, 3)
+    return weights() - before
 
 
-@pytest.mark.usefixtures("large_updates")
 @pytest.mark.parametrize("name", [n for n in training_rows.ROWS if n.startswith("shardwise")])
-def test_training_rows_follow_torch(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    if not training_rows.ROWS[name].clips:
-        monkeypatch.setattr(training_rows, "MAX_GRAD_NORM", float("inf"))
-    expected = train("torch")
-    assert torch.dist(train(name), expected) < 1e-2 * expected.norm()
+def test_training_rows_follow_torch(ranks, name: str) -> None:
+    row = training_rows.ROWS[name]
+    # On a rank, since some rows need a process group.
+    actual, expected = (ranks(1, train, each, row.clips)[0] for each in (name, "torch"))
+    assert torch.dist(actual, expected) < (1e-2 if row.fp32_state else 5e-2) * expected.norm()
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_disk_rows_move_the_bytes_that_they_say(tmp_path: Path) -> None:
+    exact, compact = run_command(tmp_path, "--suites", "disk")["disk"]["rows"].values()
+    assert (exact["state_bytes"], compact["state_bytes"]) == (50_000_000, 15_320_000)
+    assert exact["share_of_plain"] == exact["rate"] / exact["plain_rate"]
+
+
+def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    letters.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    JOBS["tiny"].build_model(torch.device("cpu")).save_pretrained(tmp_path)
+    recipe = ["--model", str(tmp_path), "--out", str(tmp_path), "--steps", "8", "--sequence", "16"]
+
+    quality.main([*recipe, "--lrs", "1e-2"])
+    reference, *others = json.loads((tmp_path / "results.json").read_text())["runs"]
+    first, *_, last = reference["held_out"]
+    assert last < first - 0.5
+    printed = capsys.readouterr().out
+    for run in others:
+        assert run["held_out"][-1] != last
+        assert f"{(first - run['held_out'][-1]) / (first - last):.1%}" in printed
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        quality.main([*recipe, "--resume", "--seed", "1"])
 
 
 @pytest.mark.usefixtures("in_this_process")

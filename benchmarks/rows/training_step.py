@@ -1,6 +1,7 @@
 """Ways to train a model. A builder takes the bf16 model and the batch, and returns its loop."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from benchmarks.rows.masters import Masters
 
 ADAMW = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
+COMPACT_BYTES = 3.0625
 
 
 def nothing() -> None:
@@ -56,14 +58,24 @@ def plain_loop(
     return Loop(step, wait)
 
 
-def shardwise_row(tier: str, traffic: Traffic | None = None, **keywords: Any) -> Row:
+def shardwise_row(
+    tier: str,
+    traffic: Traffic | None = None,
+    *,
+    precision: str = "exact",
+    params: str = "device",
+    **keywords: Any,
+) -> Row:
     clips = keywords.get("overlap") != "backward"
 
     def build(model: Module, tokens: Tensor) -> Loop:
+        if params != "device":
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+            sw.shard(model, params=params, path=swap_folder(params))
         optimizer = sw.AdamW(
             model.parameters(),
             **ADAMW,
-            storage=sw.Storage(tier),
+            storage=sw.Storage(tier, path=swap_folder(tier), precision=precision),
             max_grad_norm=MAX_GRAD_NORM if clips else None,
             model=model,
             **keywords,
@@ -75,7 +87,11 @@ def shardwise_row(tier: str, traffic: Traffic | None = None, **keywords: Any) ->
 
         return plain_loop(model, tokens, update, optimizer.synchronize)
 
-    return Row(build, clips=clips, traffic=traffic)
+    return Row(build, clips=clips, fp32_state=precision == "exact", traffic=traffic)
+
+
+def swap_folder(tier: str) -> str | None:
+    return tempfile.gettempdir() if tier == "disk" else None
 
 
 def torch_loop(model: Module, tokens: Tensor) -> Loop:
@@ -167,9 +183,35 @@ ROWS = {
     "shardwise-grads": shardwise_row(
         "cpu", Traffic(10, "forward", gradient_bytes=2), overlap="forward", offload_grads=True
     ),
+    "shardwise-compact": shardwise_row(
+        "cpu", Traffic(COMPACT_BYTES, "forward"), precision="compact", overlap="forward"
+    ),
+    "shardwise-compact-backward": shardwise_row(
+        "cpu", Traffic(COMPACT_BYTES, "both passes"), precision="compact", overlap="backward"
+    ),
+    "shardwise-compact-grads": shardwise_row(
+        "cpu",
+        Traffic(COMPACT_BYTES, "forward", gradient_bytes=2),
+        precision="compact",
+        overlap="forward",
+        offload_grads=True,
+    ),
+    "shardwise-disk": shardwise_row("disk", overlap="forward"),
+    "shardwise-disk-compact": shardwise_row("disk", precision="compact", overlap="forward"),
+    "shardwise-params": shardwise_row("cpu", params="cpu", overlap="forward"),
+    "shardwise-params-compact": shardwise_row(
+        "cpu", precision="compact", params="cpu", overlap="forward"
+    ),
+    "shardwise-params-disk": shardwise_row("disk", precision="compact", params="disk"),
     "torch": Row(torch_loop),
     "deepspeed-reflow": deepspeed_row(needs_gpu=True, stage=3, reflow={}),
     "deepspeed-offload": deepspeed_row(stage=2),
+    "deepspeed-params": deepspeed_row(stage=3, offload_param={"device": "cpu", "pin_memory": True}),
+    "deepspeed-disk": deepspeed_row(
+        stage=3,
+        sub_group_size=10**8,
+        offload_optimizer={"device": "nvme", "nvme_path": swap_folder("disk"), "pin_memory": True},
+    ),
     "fsdp2-offload": Row(fsdp2_offload_loop),
     "torchao-offload": Row(
         torchao_loop, clips=False, fp32_state=False, packages=("torchao",), needs_gpu=True

@@ -36,7 +36,8 @@ def run(options: Options) -> Iterator[Table]:
     for name in dict.fromkeys([FLOOR, *options.select(ROWS)]):
         row = ROWS[name]
         result = skipped(("transformers", *row.packages), row.needs_gpu)
-        result = result or run_isolated(options, measure, name, options.size, options.steps)
+        cap = None if name == FLOOR else options.gpu_memory
+        result = result or run_isolated(options, measure, name, options.size, options.steps, cap)
         results[name] = result
         if result["status"] == "ok":
             result |= {"clips": row.clips, "fp32_state": row.fp32_state}
@@ -48,7 +49,7 @@ def run(options: Options) -> Iterator[Table]:
         yield from speed_ups(results)
 
 
-def measure(name: str, size: str, steps: int) -> Result:
+def measure(name: str, size: str, steps: int, gpu_memory: int | None) -> Result:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     model, tokens = JOBS[size].build_model(device), JOBS[size].build_tokens(device)
@@ -57,6 +58,9 @@ def measure(name: str, size: str, steps: int) -> Result:
     # The first step is part of the set-up: that is where state is allocated and kernels compile.
     start = clock()
     loop = ROWS[name].build(model, tokens)
+    if on_gpu and gpu_memory:  # only now, when the row has moved what it offloads
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(gpu_memory / torch.cuda.mem_get_info()[1])
     time_steps(loop.step, loop.wait, 1)
     until_first_update = clock() - start
     time_steps(loop.step, loop.wait, 1)

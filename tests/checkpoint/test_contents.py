@@ -190,3 +190,14 @@ def test_format_version_1_still_loads(ranks, size, stage):
         (0.02, (0.9, 0.95), 0.0),
     ]
     assert extra == {"step": 3, "rank": 0}
+
+
+@pytest.mark.parametrize("precision", ["exact", "compact"])
+def test_compact_state_of_format_version_1_still_loads(precision):
+    """It must never be written again."""
+    folder, model = FIXTURES / "v1-compact", nn.Linear(136, 32, bias=False).bfloat16()
+    optimizer = sw.AdamW(model.parameters(), storage=sw.Storage(precision=precision))
+    sw.load(folder / "checkpoint", model, optimizer)
+    state = sw.full_state_dict(model, optimizer)
+    del state["optimizer"]["param_groups"]
+    assert_identical(dict(leaves(state)), load_file(folder / "expected.safetensors"))

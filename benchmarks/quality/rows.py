@@ -1,0 +1,11 @@
+"""The optimizers to compare. Each takes the parameter groups and AdamW's keywords."""
+
+from functools import partial
+
+import shardwise as sw
+
+REFERENCE = "adamw"
+ROWS = {
+    REFERENCE: sw.AdamW,
+    "adamw-compact": partial(sw.AdamW, storage=sw.Storage(precision="compact")),
+}
