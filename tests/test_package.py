@@ -5,7 +5,17 @@ import shardwise as sw
 from support.processes import finish, start_python
 
 # Each package may import those before it: the table in docs/architecture.md.
-LAYERS = ["kernels", "storage", "parallel", "schedule", "optim", "checkpoint", "finetune", "cli"]
+LAYERS = [
+    "kernels",
+    "storage",
+    "parallel",
+    "schedule",
+    "optim",
+    "checkpoint",
+    "plan",
+    "finetune",
+    "cli",
+]
 
 
 def test_imports_point_up_the_table():

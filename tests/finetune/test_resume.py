@@ -27,6 +27,7 @@ def contents(folder):
         {"dtype": "bfloat16", "tier": "cpu", "overlap": "forward"},
         {"stage": 0, "max_grad_norm": 0, "overlap": "backward"},
         {"stage": 2, "dtype": "bfloat16"},
+        {"params": "cpu"},
     ],
 )
 @pytest.mark.parametrize("step", [2, 4])

@@ -7,6 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
+@pytest.fixture(autouse=True)
+def loss_in_several_chunks(monkeypatch):
+    monkeypatch.setattr("shardwise.finetune.loss.LOSS_CHUNK_LOGITS", 1)
+
+
 def token_stream(folder, documents):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return [i for text in documents for i in [*tokenizer.encode(text), tokenizer.eos_token_id]]
@@ -101,14 +106,25 @@ def test_accumulation_equals_one_big_batch(finetune):
         (1, "--device-budget 64KiB --overlap forward"),
         (1, "--tier cpu --overlap forward --offload-grads --activation-checkpointing"),
         (0, "--tier cpu --overlap backward --activation-checkpointing"),
+        (1, "--host-budget 64KiB --overlap forward"),
     ],
 )
-def test_placement_does_not_change_the_weights(finetune, dtype, max_grad_norm, switches):
+def test_placement_does_not_change_the_weights(finetune, dtype, max_grad_norm, switches, tmp_path):
     shared = {"dtype": dtype, "max_grad_norm": max_grad_norm, "micro_batch_size": 2}
     plain = finetune("--tier=device", "--overlap=none", **shared)
-    placed = finetune(*switches.split(), **shared)
+    placed = finetune(*switches.split(), offload_dir=tmp_path, **shared)
     assert placed.summary["state_bytes"]["cpu"] > 0 == plain.summary["state_bytes"]["cpu"]
     torch.testing.assert_close(placed.weights, plain.weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "switches",
+    ["--params cpu --overlap backward", "--params disk --tier disk --activation-checkpointing"],
+)
+def test_offloaded_parameters_train_alike(finetune, switches, tmp_path):
+    shared = {"max_grad_norm": 0, "micro_batch_size": 3}
+    placed = finetune(*switches.split(), offload_dir=tmp_path, **shared)
+    torch.testing.assert_close(placed.weights, finetune(**shared).weights, atol=1e-5, rtol=0)
 
 
 def test_the_seed_changes_the_order_but_not_the_held_out_text(finetune):

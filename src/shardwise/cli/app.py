@@ -9,6 +9,7 @@ import typer
 
 from shardwise.cli.failure import fail
 from shardwise.cli.finetune import finetune
+from shardwise.cli.plan import plan
 
 _FAILED = 1
 _MISUSED = 2
@@ -20,6 +21,7 @@ _UsageError: Any = typer.BadParameter.__base__
 # Rich's help table cuts long flag names short at 80 columns.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(finetune)
+app.command()(plan)
 
 
 @app.callback()

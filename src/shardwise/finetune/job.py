@@ -1,96 +1,94 @@
 """Settle every choice, and refuse bad input, before any weight is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from shardwise.finetune.checkpoints import find_start
 from shardwise.finetune.documents import check_data_file, read_documents
-from shardwise.finetune.footprint import embedding_shape, measure_footprint
-from shardwise.finetune.machine import Machine, measure_machine
-from shardwise.finetune.options import Dtype, Options
+from shardwise.finetune.fitting import fit
+from shardwise.finetune.options import Options
 from shardwise.finetune.output import check_output, require_disk_space
 from shardwise.finetune.packing import Corpus, pack
-from shardwise.finetune.placement import (
-    Footprint,
-    Placement,
-    choose_dtype,
-    choose_placement,
-    choose_stage,
-    require_gpu_memory,
-    resident_bytes,
-)
 from shardwise.finetune.pretrained import Pretrained
-from shardwise.finetune.recipe import Recipe, check_resumable, recipe_of
+from shardwise.finetune.recipe import Recipe, check_resumable, recipe_of, saved_precision
 from shardwise.finetune.schedule import Schedule, choose_schedule
 from shardwise.finetune.tokens import tokenize
 from shardwise.parallel.ranks import on_every_rank
-from shardwise.storage.host import require_host_memory
+from shardwise.plan.footprint import Footprint, measure_footprint
+from shardwise.plan.machine import Machine, measure_machine
+from shardwise.plan.placement import Placement, Workload
+from shardwise.plan.request import Dtype, Precision
+from shardwise.plan.search import Plan, choose_dtype
 
 
 @dataclass(frozen=True)
 class Job:
     options: Options
     pretrained: Pretrained
-    parameter_count: int
+    footprint: Footprint
     corpus: Corpus
     schedule: Schedule
     machine: Machine
     dtype: Dtype
-    stage: int | None
-    placement: Placement
+    plan: Plan
     recipe: Recipe
     start: Path | None  # the checkpoint to resume from
     start_in_words: str | None
+
+    @property
+    def placement(self) -> Placement:
+        return self.plan.placement
 
 
 def prepare_job(options: Options) -> Job:
     check_data_file(options.data)
     start = find_start(options)
     check_output(options)
+    machine = measure_machine(options.offload_dir)
     documents = read_documents(options.data, options.data_format)
 
     pretrained = Pretrained(options.model)
-    longest = pretrained.context_length
-    if options.seq_len and longest and options.seq_len > longest:
-        raise ValueError(f"--seq-len {options.seq_len} exceeds the model's limit of {longest}")
-    machine = measure_machine()
+    pretrained.check_seq_len(options.seq_len)
     dtype = choose_dtype(machine, options)
     skeleton = pretrained.skeleton(dtype)
-    whole = measure_footprint(skeleton)
+    footprint = measure_footprint(skeleton, options.optimizer)
 
     tokens = tokenize(documents, pretrained.tokenizer)
-    corpus = pack(tokens, options, longest)
-    vocabulary, _ = embedding_shape(skeleton)
-    if tokens.max() >= vocabulary:
+    corpus = pack(tokens, options, pretrained.context_length)
+    if tokens.max() >= footprint.vocabulary:
         raise ValueError(
             f"--model {options.model}: its tokenizer gives token {tokens.max()}, "
-            f"but the model has only {vocabulary} embeddings"
+            f"but the model has only {footprint.vocabulary} embeddings"
         )
 
     schedule = choose_schedule(options, len(corpus.train))
-    recipe = recipe_of(options, corpus, schedule)
+    # How much memory is free today must not turn a resumed run into another run.
+    precision = options.precision or (saved_precision(start) if start else None)
+    request = replace(options, precision=precision)
+    plan = fit(Workload(request, footprint, machine, corpus.train.seq_len), dtype)
+    _require_support(skeleton, plan.placement)
+
+    recipe = recipe_of(options, corpus, schedule, plan.placement.precision)
     _require_agreement(recipe)
     start_in_words = check_resumable(start, recipe) if start else None
-
-    stage = choose_stage(machine, whole, corpus.train.seq_len, options)
-    own = whole.on_one_rank(stage, machine.ranks)
-    placement = choose_placement(machine, own, corpus.train.seq_len, options)
-    _require_support(skeleton, stage, placement)
-    _require_memory(machine, own, placement)
-    checkpoint_bytes = whole.weights + whole.state if options.save_every else 0
-    require_disk_space(options.out, whole.weights + checkpoint_bytes)
+    # A checkpoint holds fp32 masters, which only exact state completes.
+    masters = 4 * footprint.parameter_count
+    exact = plan.placement.precision is Precision.EXACT
+    checkpoint = footprint.state[plan.placement.precision] + (
+        footprint.weights if exact else masters
+    )
+    require_disk_space(options.out, footprint.weights + (checkpoint if options.save_every else 0))
     return Job(
         options=options,
         pretrained=pretrained,
-        parameter_count=skeleton.num_parameters(),
+        footprint=footprint,
         corpus=corpus,
         schedule=schedule,
         machine=machine,
         dtype=dtype,
-        stage=stage,
-        placement=placement,
+        plan=plan,
         recipe=recipe,
         start=start,
         start_in_words=start_in_words,
@@ -106,8 +104,8 @@ def _require_agreement(recipe: Recipe) -> None:
                 raise ValueError(f"{flag} is {first[flag]} on rank 0, but {value} on rank {rank}")
 
 
-def _require_support(skeleton: PreTrainedModel, stage: int | None, placement: Placement) -> None:
-    name = type(skeleton).__name__
+def _require_support(skeleton: PreTrainedModel, placement: Placement) -> None:
+    name, stage = type(skeleton).__name__, placement.stage
     if placement.activation_checkpointing and not skeleton.supports_gradient_checkpointing:
         raise ValueError(
             f"{name} does not support activation checkpointing: pass --no-activation-checkpointing"
@@ -117,16 +115,3 @@ def _require_support(skeleton: PreTrainedModel, stage: int | None, placement: Pl
             f"{name} skips blocks at random, but stage {stage} needs every rank to run the same "
             "ones: set layerdrop to 0 in its config, or pass --stage 1"
         )
-
-
-def _require_memory(machine: Machine, footprint: Footprint, placement: Placement) -> None:
-    on_device, on_host = resident_bytes(footprint, placement)
-    if machine.has_gpu:
-        require_gpu_memory(machine, footprint, placement)
-        purpose = "what this run offloads from the GPU"
-    else:
-        on_host += on_device
-        purpose = "the model with its gradients and optimizer state"
-    if machine.ranks_on_host > 1:
-        purpose += f", on {machine.ranks_on_host} ranks"
-    require_host_memory(on_host * machine.ranks_on_host, purpose)

@@ -6,38 +6,38 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
+from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.job import Job
-from shardwise.finetune.machine import peak_memory
-from shardwise.finetune.options import Overlap
-from shardwise.finetune.packing import NO_TARGET, Batch, dropout_seed
-from shardwise.finetune.pretrained import enable_activation_checkpointing
-from shardwise.finetune.progress import StepReport
+from shardwise.finetune.loss import Loss
+from shardwise.finetune.packing import Batch, dropout_seed
+from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.ranks import on_every_rank, rank, together
+from shardwise.plan.machine import peak_memory
 
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
-_OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
-    Overlap.NONE: None,
-    Overlap.FORWARD: "forward",
-    Overlap.BACKWARD: "backward",
-}
 
 
 class Trainer:
     """A job's model and optimizer. Every rank makes the same calls, and gets the same losses."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, reporter: Reporter) -> None:
         self._job = job
-        self.model = _build_model(job)
-        self.optimizer = _build_optimizer(self.model, job)
+        self.model = build_model(job, reporter)
+        self.optimizer = build_optimizer(self.model, job)
+        self._loss = Loss(self.model, job.machine.device)
+        if not self._loss.is_chunked:
+            reporter.note(
+                "logits",
+                "are held whole, in memory that the estimate leaves out: this model does more to "
+                "them than a linear head, a scale or a soft cap",
+            )
 
     def load(self, checkpoint: Path) -> dict[str, Any]:
         extra = sw.load(checkpoint, self.model, self.optimizer)
@@ -125,37 +125,7 @@ class Trainer:
 
     def _summed_loss(self, batch: Batch) -> torch.Tensor:
         device = self._job.machine.device
-        logits = self.model(input_ids=batch.inputs.to(device), use_cache=False).logits
-        targets = batch.targets.to(device).flatten()
-        return cross_entropy(
-            logits.flatten(0, 1).float(), targets, ignore_index=NO_TARGET, reduction="sum"
-        )
-
-
-def _build_model(job: Job) -> nn.Module:
-    model = job.pretrained.load(job.dtype)
-    if job.placement.activation_checkpointing:
-        enable_activation_checkpointing(model)
-    if job.stage is None:
-        return nn.Module.to(model, job.machine.device)
-    return sw.shard(model, job.stage)
-
-
-def _build_optimizer(model: nn.Module, job: Job) -> sw.AdamW:
-    options, placement = job.options, job.placement
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    return sw.AdamW(
-        groups,
-        lr=options.lr,
-        weight_decay=options.weight_decay,
-        max_grad_norm=options.max_grad_norm or None,
-        storage=sw.Storage(placement.tier.value, device_budget=placement.device_budget),
-        model=model,
-        overlap=_OVERLAP_KEYWORD[placement.overlap],
-        offload_grads=placement.offload_grads,
-    )
+        return self._loss(batch.inputs.to(device), batch.targets.to(device))
 
 
 def _sum_over_ranks(value: float) -> float:

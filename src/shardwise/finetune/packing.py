@@ -11,10 +11,11 @@ import torch
 
 from shardwise.finetune.options import Options
 from shardwise.finetune.tokens import Tokens
+from shardwise.plan.request import DEFAULT_SEQ_LEN
 
 NO_TARGET = -100
 
-_DEFAULT_SEQ_LENS = (1024, 512, 256, 128, 64, 32)
+_DEFAULT_SEQ_LENS = (DEFAULT_SEQ_LEN, 512, 256, 128, 64, 32)
 _DEFAULT_HELD_OUT_SHARE = 0.05
 _DEFAULT_HELD_OUT_SEQUENCES = 256
 

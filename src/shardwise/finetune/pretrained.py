@@ -1,49 +1,47 @@
 """Load a Hugging Face model in stages, so that cheap checks come before the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
 
-from shardwise.finetune.options import Dtype
+from shardwise.plan.architecture import Architecture
+from shardwise.plan.request import Dtype
 
 
-class Pretrained:
-    """A model's config and tokenizer, and the way to its weights. Runs no code of the model's."""
+class Pretrained(Architecture):
+    """A model's config and tokenizer, and the way to its weights."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        _check_folder(name)
-        with self._loading("config"):
-            self._config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise self._refusal(f"a {self._config.model_type} is not a causal language model")
-        if getattr(self._config, "quantization_config", None):
-            raise self._refusal("quantized weights cannot be trained; use the original model")
+        super().__init__(name)
         self.tokenizer = self._load_tokenizer()
 
-    @property
-    def context_length(self) -> int | None:
-        length = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        return length if isinstance(length, int) and length > 0 else None
+    def safetensors_folder(self) -> Path | None:
+        """Where the weights are, once downloaded. None if they come in another format."""
+        with self._loading("weights"):
+            if single := self._fetch(SAFE_WEIGHTS_NAME):
+                return single.parent
+            if index := self._fetch(SAFE_WEIGHTS_INDEX_NAME):
+                for part in sorted(set(json.loads(index.read_text())["weight_map"].values())):
+                    cached_file(self.name, part)
+                return index.parent
+        return None
 
-    def skeleton(self, dtype: Dtype) -> PreTrainedModel:
-        """The model on the meta device: every shape, and no memory."""
-        with self._loading("architecture"), torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(
-                self._config, dtype=getattr(torch, dtype), trust_remote_code=False
-            )
-        return model
+    def load_generation_config(self, skeleton: PreTrainedModel) -> None:
+        """As `from_pretrained` does, so that the trained model stops where the first one did."""
+        with self._loading("generation config"):
+            if file := self._fetch(GENERATION_CONFIG_NAME):
+                skeleton.generation_config = GenerationConfig.from_pretrained(file.parent)
 
     def load(self, dtype: Dtype) -> PreTrainedModel:
         """The whole model, on the host."""
@@ -78,31 +76,12 @@ class Pretrained:
             raise self._refusal("its tokenizer has no EOS token to put between documents")
         return tokenizer
 
-    def _refusal(self, cause: str) -> ValueError:
-        return ValueError(f"--model {self.name}: {cause}")
-
-    @contextmanager
-    def _loading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each library under transformers has its own error types.
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise self._refusal(f"cannot load its {part}: {cause}") from error
+    def _fetch(self, name: str) -> Path | None:
+        file = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        return Path(file) if file else None
 
 
 def enable_activation_checkpointing(model: PreTrainedModel) -> None:
     # transformers is renaming this method, and warns of the old name where it has both.
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-
-
-def _check_folder(name: str) -> None:
-    """Keep a mistyped path from being looked up as a name on the Hub."""
-    path = Path(name)
-    if path.is_file():
-        raise NotADirectoryError(f"--model {name} is a file: give the folder that holds it")
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise FileNotFoundError(f"--model {name!r} is not a model's folder: no config.json")
-    elif name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
-        raise FileNotFoundError(f"--model {name}: no such folder")

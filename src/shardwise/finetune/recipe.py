@@ -1,6 +1,8 @@
 """What a checkpoint remembers of its run, and whether another run may go on from it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,14 @@ from shardwise.checkpoint.stored import Stored
 from shardwise.finetune.options import Options
 from shardwise.finetune.packing import Corpus
 from shardwise.finetune.schedule import Schedule
+from shardwise.plan.request import Precision
 
 #: Settled values, by flag.
 Recipe = dict[str, str | float]
 
 _RECIPE = "recipe"
 _STEP = "step"
+_PRECISION = "--precision"
 # With the step, these fix every batch and every random number.
 _FIXED = ("--data", "--batch-size", "--seq-len", "--held-out", "--seed")
 
@@ -34,7 +38,7 @@ class History:
         return len(self.train_losses)
 
 
-def recipe_of(options: Options, corpus: Corpus, schedule: Schedule) -> Recipe:
+def recipe_of(options: Options, corpus: Corpus, schedule: Schedule, precision: Precision) -> Recipe:
     # The held-out part starts with the last token of the other.
     digest = hashlib.sha256(corpus.train.tokens.data)
     digest.update(corpus.held_out.tokens[1:].data)
@@ -50,6 +54,7 @@ def recipe_of(options: Options, corpus: Corpus, schedule: Schedule) -> Recipe:
         "--lr": schedule.peak_lr,
         "--weight-decay": options.weight_decay,
         "--max-grad-norm": options.max_grad_norm,
+        _PRECISION: precision.value,
     }
 
 
@@ -61,13 +66,14 @@ def history_from(extra: dict[str, Any]) -> History:
     return History(**extra["history"])
 
 
+def saved_precision(checkpoint: Path) -> Precision:
+    with _opened(checkpoint) as (saved, _):
+        return Precision(saved[_PRECISION])
+
+
 def check_resumable(checkpoint: Path, recipe: Recipe) -> str:
     """Refuse other data before any weight is read. Returns where the run starts, in words."""
-    stored = Stored(checkpoint)
-    if (EXTRA, _RECIPE) not in stored.entries:
-        raise CheckpointError(f"{checkpoint} was not written by shardwise finetune")
-    try:
-        saved, step = stored.read((EXTRA, _RECIPE)), stored.read((EXTRA, _STEP))
+    with _opened(checkpoint) as (saved, step):
         changes = {
             flag: f"{flag} was {saved[flag]} and is now {value}"
             for flag, value in recipe.items()
@@ -77,7 +83,19 @@ def check_resumable(checkpoint: Path, recipe: Recipe) -> str:
             raise ValueError(f"cannot resume from {checkpoint}: {'; '.join(refused)}")
         if step > recipe["--steps"]:
             raise ValueError(f"{checkpoint} is past the end of --steps {recipe['--steps']}")
+    return "; ".join([f"{checkpoint}, after step {step}", *changes.values()])
+
+
+@contextmanager
+def _opened(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
+    """Gives the saved recipe and step."""
+    stored = Stored(checkpoint)
+    if (EXTRA, _RECIPE) not in stored.entries:
+        raise CheckpointError(f"{checkpoint} was not written by shardwise finetune")
+    try:
+        # A recipe that names no precision is from before there was a choice.
+        saved = {_PRECISION: Precision.EXACT, **stored.read((EXTRA, _RECIPE))}
+        yield saved, stored.read((EXTRA, _STEP))
     except (KeyError, TypeError, ValueError):
         stored.verify(0, 1)  # A flipped bit must not be blamed on a flag.
         raise
-    return "; ".join([f"{checkpoint}, after step {step}", *changes.values()])

@@ -1,5 +1,6 @@
 """One fine-tuning run, from options to a saved model. Every rank runs all of it."""
 
+import os
 import time
 from dataclasses import asdict
 
@@ -9,19 +10,20 @@ import shardwise as sw
 from shardwise.finetune.checkpoints import checkpoint_path, tidy_checkpoints
 from shardwise.finetune.job import Job, prepare_job
 from shardwise.finetune.loop import Trainer
-from shardwise.finetune.machine import join_ranks, peak_memory
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import staged_output
 from shardwise.finetune.progress import Reporter
 from shardwise.finetune.recipe import History, history_from, to_extra
 from shardwise.finetune.signals import Stopped, StopRequest, deferring_signals
 from shardwise.finetune.summary import describe, summarize
+from shardwise.parallel.launch import join_processes, thread_share
 from shardwise.parallel.ranks import on_every_rank, on_first_rank
+from shardwise.plan.machine import peak_memory
 
 
 def run(options: Options, reporter: Reporter) -> None:
     """Raises `Stopped` after a signal, once the run is saved."""
-    join_ranks()
+    _join_ranks()
     job = prepare_job(options)
     for topic, text in describe(job).items():
         reporter.note(topic, text)
@@ -30,15 +32,23 @@ def run(options: Options, reporter: Reporter) -> None:
     except torch.OutOfMemoryError as error:
         raise MemoryError(
             "the GPU ran out of memory: lower --micro-batch-size, --seq-len or --device-budget, "
-            "or pass --activation-checkpointing, --tier cpu, --offload-grads or, with several "
-            "GPUs, --stage 3"
+            "or pass --activation-checkpointing, --tier cpu, --offload-grads, --params cpu or, "
+            "with several GPUs, --stage 3"
         ) from error
+
+
+def _join_ranks() -> None:
+    """Under a launcher, take this rank's GPU and its share of the cores."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        join_processes()
+        if threads := thread_share():
+            torch.set_num_threads(threads)
 
 
 class _Run:
     def __init__(self, job: Job, reporter: Reporter) -> None:
         self._job, self._reporter = job, reporter
-        self._trainer = Trainer(job)
+        self._trainer = Trainer(job, reporter)
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0

@@ -5,33 +5,33 @@ from importlib.metadata import version
 from typing import Any
 
 from shardwise.finetune.job import Job
+from shardwise.plan.report import COMPACT_NOTE, machine_in_words, wear_in_words
+from shardwise.plan.request import Precision
 from shardwise.storage.sizes import format_bytes
 
 
 def describe(job: Job) -> dict[str, str]:
     """A line on each topic, naming every choice that was made for the user."""
     train, held_out = job.corpus.train, job.corpus.held_out
-    machine, schedule, placement = job.machine, job.schedule, job.placement
-    batch_size = job.options.batch_size
-    stage = {} if job.stage is None else {"stage": job.stage}
-    chosen = {**stage, "dtype": job.dtype, **asdict(placement)}
-    chosen["device_budget"] = placement.device_budget and format_bytes(placement.device_budget)
-    each = f"{machine.ranks} ranks, each with " if machine.ranks > 1 else ""
+    schedule, batch_size = job.schedule, job.options.batch_size
+    chosen = {"dtype": job.dtype, **asdict(job.placement)}
+    for budget in ("device_budget", "host_budget"):
+        chosen[budget] = format_bytes(chosen[budget]) if chosen[budget] else None
     return {
-        "model": f"{job.options.model}, {job.parameter_count:,} parameters",
+        "model": f"{job.options.model}, {job.footprint.parameter_count:,} parameters",
         "data": f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out",
         "schedule": (
             f"{schedule.steps} steps of {batch_size} x {train.seq_len} tokens "
             f"({schedule.steps * batch_size / len(train):.1f} passes), "
             f"lr {schedule.peak_lr:g} after {schedule.warmup_steps} warm-up steps"
         ),
-        "machine": (
-            f"{each}{machine.name}, {format_bytes(machine.free_bytes)} free, "
-            f"{'native' if machine.fast_bfloat16 else 'no native'} bfloat16"
-        ),
+        "machine": machine_in_words(job.machine),
         "using": ", ".join(
-            f"{name.replace('_', '-')} {_in_words(value)}" for name, value in chosen.items()
+            f"{name.replace('_', '-')} {_in_words(value)}"
+            for name, value in chosen.items()
+            if value is not None
         ),
+        **_consequences(job),
         **({"resuming": job.start_in_words} if job.start_in_words else {}),
     }
 
@@ -44,15 +44,31 @@ def summarize(job: Job) -> dict[str, Any]:
         "options": {
             **asdict(job.options),
             **asdict(job.placement),
-            "stage": job.stage,
             "dtype": job.dtype,
             "seq_len": job.corpus.train.seq_len,
             "steps": job.schedule.steps,
             "warmup_steps": job.schedule.warmup_steps,
         },
+        "estimated_bytes": asdict(job.plan.memory),
         "train_tokens": job.corpus.train.token_count,
         "held_out_tokens": job.corpus.held_out.token_count,
     }
+
+
+def _consequences(job: Job) -> dict[str, str]:
+    plan = job.plan
+    sizes = asdict(plan.memory).items()
+    lines = {"estimate": ", ".join(f"{place} {format_bytes(n)}" for place, n in sizes if n)}
+    if not plan.fits:
+        lines["warning"] = (
+            f"this may run out of {' and '.join(plan.short_of)} memory: shardwise plan shows "
+            "what fits"
+        )
+    if plan.placement.precision is Precision.COMPACT and job.options.precision is None:
+        lines["precision"] = COMPACT_NOTE
+    if plan.disk_writes:
+        lines["disk"] = f"under {job.options.offload_dir}, this run {wear_in_words(plan)}"
+    return lines
 
 
 def _in_words(value: object) -> str:

@@ -1,0 +1,247 @@
+"""The planner's memory figures, against the peaks that real runs reach."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS, Job
+from benchmarks.machine import proc_field
+from benchmarks.options import Options
+from benchmarks.outcome import skipped
+from benchmarks.report import Column, Result, Table, progress
+
+# What a row adds to a `shardwise finetune` of two sequences a step, and its ranks.
+USUAL = "--tier cpu --precision exact --params device --micro-batch-size 2"
+RUNS = {
+    "exact": ("", 1),
+    "compact": ("--precision compact", 1),
+    # Short, because a CPU that must emulate bfloat16 is very slow at it.
+    "bfloat16": ("--dtype bfloat16 --seq-len 4", 1),
+    "bfloat16-compact": ("--dtype bfloat16 --seq-len 4 --precision compact", 1),
+    "accumulating": ("--micro-batch-size 1", 1),
+    "all-activations": ("--no-activation-checkpointing", 1),
+    "offload-grads": ("--offload-grads", 1),
+    "disk": ("--tier disk", 1),
+    "disk-compact": ("--tier disk --precision compact", 1),
+    "disk-budget": ("--tier disk --host-budget 256MiB", 1),
+    "params-cpu": ("--params cpu --precision compact", 1),
+    "params-disk": ("--params disk --tier disk", 1),
+    "stage-0": ("--stage 0", 1),
+    "stage-1": ("--stage 1 --micro-batch-size 1", 2),
+    "stage-3": ("--stage 3 --micro-batch-size 1", 2),
+}
+# The rows that differ in what a GPU would hold. The profiler misses what other threads free.
+COUNTED = {"exact", "accumulating", "all-activations", "params-cpu", "stage-0"}
+# Shapes too large to run are traced with fake tensors: a job, its passes in a step, and
+# whether its gradients leave the device.
+LARGE_VOCABULARY = Job(3584, 18944, layers=28, heads=28, kv_heads=4, vocabulary=152_064)
+TRACES = {
+    "3b": (JOBS["3b"], 1, False),
+    "3b-accumulating": (JOBS["3b"], 2, False),
+    "7b": (JOBS["7b"], 1, False),
+    "7b-offload-grads": (JOBS["7b"], 1, True),
+    "7b-152k-words": (LARGE_VOCABULARY, 1, True),
+}
+ROWS = [f"shardwise-plan-{name}" for name in (*RUNS, *TRACES)]
+# Deep and narrow, with a tied head: the shape of SmolLM2-135M.
+SMOL = Job(576, 1536, layers=30, heads=9, kv_heads=3, vocabulary=49_152, sequence=256)
+COLUMNS = [
+    column
+    for key, place in (("host", "Host"), ("gpu", "GPU"), ("tensors", "Tensors"))
+    for column in (
+        Column(f"{key}_planned", f"{place}: planned, MiB", ",.0f", 2**20),
+        Column(f"{key}_measured", "Measured", ",.0f", 2**20),
+        Column(f"{key}_error", "Error", "+.1%"),
+    )
+]
+
+
+def run(options: Options) -> Iterator[Table]:
+    chosen = [name.removeprefix("shardwise-plan-") for name in options.select(ROWS)]
+    missing = skipped(("transformers",))
+    for shape in [options.size, *(["smol"] if options.size == "small" else [])]:
+        rows: dict[str, Result] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            for name in filter(RUNS.__contains__, chosen):
+                progress(f"planner {shape} {name} ...")
+                result = missing or run_isolated(options, measure, shape, name, folder)
+                rows[f"shardwise-plan-{name}"] = result
+                caption = f"Planned and measured peaks of `finetune`: the {shape} Llama."
+                yield Table(f"planner/{shape}", caption, COLUMNS, rows)
+    traces: dict[str, Result] = {}
+    for name in filter(TRACES.__contains__, chosen):
+        progress(f"planner {name} ...")
+        traces[f"shardwise-plan-{name}"] = missing or run_isolated(options, trace, name)
+        caption = "Planned and traced peaks of forward and backward, on fake tensors."
+        yield Table("planner/traced", caption, COLUMNS, traces)
+
+
+def compare(key: str, planned: int, measured: int) -> Result:
+    figures = {"planned": planned, "measured": measured, "error": planned / measured - 1}
+    return {f"{key}_{name}": figure for name, figure in figures.items()}
+
+
+def measure(shape: str, name: str, folder: str) -> Result:
+    job, model = SMOL if shape == "smol" else JOBS[shape], Path(folder, "model")
+    if not model.exists():
+        write_model(job, model, tied=job is SMOL)
+    return measure_run(str(model), max(job.sequence, 256), name)
+
+
+def measure_run(model: str, seq_len: int, name: str) -> Result:
+    own_flags, ranks = RUNS[name]
+    if 0 < torch.cuda.device_count() < ranks:
+        return {"status": "skipped", "reason": f"needs {ranks} GPUs"}
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = Path(folder, "data.txt"), Path(folder, "out")
+        data.write_text("a b c d " * seq_len)
+        arguments = [
+            *f"finetune --steps 2 --batch-size 2 --seq-len {seq_len} --held-out 0".split(),
+            *f"--activation-checkpointing --overlap none {USUAL} {own_flags}".split(),
+            *(f"--model={model}", f"--data={data}", f"--out={out}", f"--offload-dir={folder}"),
+        ]
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, *(launcher if ranks > 1 else []), "-m", "shardwise", *arguments]
+        unmapped_peak = run_and_sample(command)
+        summary = json.loads((out / "finetune.json").read_text())
+        planned, peak = summary["estimated_bytes"], summary["peak_bytes"]
+        host = unmapped_peak if summary["options"]["params"] == "disk" else ranks * peak["host"]
+        result = compare("host", planned["host"], host)
+        if "gpu" in peak:
+            return result | compare("gpu", planned["gpu"], peak["gpu"])
+        return result | (count_tensors([*arguments, "--overwrite"]) if name in COUNTED else {})
+
+
+def write_model(job: Job, folder: Path, *, tied: bool) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    model = job.build_model(torch.device("cpu"))
+    model.config.tie_word_embeddings = tied
+    if tied:
+        del model.lm_head
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(".abcd")}, "."))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".").save_pretrained(folder)
+
+
+def run_and_sample(command: list[str]) -> int:
+    """The peak of resident memory, less the pages of any file mapped after the libraries."""
+
+    def resident(kind: str) -> int:
+        return int((proc_field(f"/proc/{process.pid}/status", kind) or "0").split()[0]) * 1024
+
+    anonymous = libraries = 0
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stderr=errors)
+        for tick, _ in enumerate(iter(lambda: process.poll() is None, False)):
+            anonymous = max(anonymous, resident("RssAnon") + resident("RssShmem"))
+            if tick % 200 == 0:
+                libraries = max(libraries, library_bytes(process.pid))
+            time.sleep(0.005)
+        if process.returncode:
+            errors.seek(0)
+            raise RuntimeError(errors.read())
+    return anonymous + libraries
+
+
+def library_bytes(pid: int) -> int:
+    total, is_library = 0, False
+    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+        key, *rest = line.split()
+        if not key.endswith(":"):
+            is_library = ".so" in rest[-1]
+        elif is_library and key in ("Rss:", "Anonymous:"):
+            total += int(rest[0]) * (1024 if key == "Rss:" else -1024)
+    return total
+
+
+def count_tensors(arguments: list[str]) -> Result:
+    """What a GPU would hold: torch's allocator has that, and none of our arenas or files."""
+    from shardwise.cli import main
+    from shardwise.finetune import run as running
+    from shardwise.plan.placement import Workload
+
+    with (
+        patch.object(running, "describe", wraps=running.describe) as describe,
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
+        if main([*arguments, "--steps=1"]):
+            raise RuntimeError("finetune failed under the profiler")
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    (job,) = describe.call_args.args
+    work = Workload(job.options, job.footprint, job.machine, job.corpus.train.seq_len)
+    return compare("tensors", planned_tensors(work, job.placement), peak)
+
+
+def planned_tensors(work: Any, placement: Any) -> int:
+    """The GPU figure, less the ring that only a GPU has."""
+    from shardwise.plan.memory import peak_memory, ring_bytes
+
+    work = replace(work, machine=replace(work.machine, gpu_bytes=1 << 40))
+    return peak_memory(work, placement).gpu - ring_bytes(work, placement)
+
+
+def trace(name: str) -> Result:
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    from shardwise.finetune.loss import Loss
+    from shardwise.plan.footprint import measure_footprint
+    from shardwise.plan.machine import Machine
+    from shardwise.plan.placement import Workload
+    from shardwise.plan.request import Dtype, Precision, Request, Tier
+    from shardwise.plan.search import survey
+    from shardwise.plan.timing import assumed_rates
+
+    class LiveBytes(TorchDispatchMode):
+        def __init__(self) -> None:
+            super().__init__()
+            self.sizes: Any = weakref.WeakKeyDictionary()
+            self.peak = 0
+
+        def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None):
+            result = function(*args, **kwargs or {})
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.sizes.values()))
+            return result
+
+    job, passes, offload_grads = TRACES[name]
+    cpu = torch.device("cpu")
+    with FakeTensorMode(), LiveBytes() as live, patch.object(torch, "equal", return_value=True):
+        model = job.build_model(cpu)
+        for param in model.parameters() if offload_grads else ():
+            param.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
+        loss, tokens = Loss(model, cpu), torch.zeros(job.batch, job.sequence, dtype=torch.long)
+        for _ in range(passes):
+            loss(tokens, tokens).backward()
+
+    request = Request(
+        batch_size=passes * job.batch,
+        micro_batch_size=job.batch,
+        activation_checkpointing=True,
+        offload_grads=offload_grads,
+        params=Tier.DEVICE,
+        precision=Precision.EXACT,
+        tier=Tier.CPU,
+    )
+    footprint = measure_footprint(job.build_model(torch.device("meta")), request.optimizer)
+    work = Workload(request, footprint, Machine("GPU", 1 << 40, 1 << 40), job.sequence)
+    (plan,) = survey(work, assumed_rates(work.machine, Dtype.BFLOAT16))
+    return compare("tensors", planned_tensors(work, plan.placement), live.peak)

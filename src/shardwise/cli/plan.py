@@ -1,0 +1,87 @@
+"""The flags of `shardwise plan`."""
+
+import json
+import math
+from dataclasses import fields
+from typing import Annotated
+
+import typer
+
+from shardwise.cli import flags
+from shardwise.cli.flags import automatic
+from shardwise.plan.optimizers import OPTIMIZERS
+from shardwise.plan.request import Request, check_ranges, flag_of, read_size
+
+
+def plan(
+    model: flags.Model,
+    gpu_memory: Annotated[
+        str | None, automatic("Of each GPU, such as 24GiB.", "what is free", metavar="SIZE")
+    ] = None,
+    host_memory: Annotated[
+        str | None, automatic("Of the host, such as 64GiB.", "what is free", metavar="SIZE")
+    ] = None,
+    gpus: Annotated[
+        int | None, automatic("How many; 0 plans for the CPU.", "1 with --gpu-memory, else all")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
+    tflops: Annotated[float | None, automatic("What one GPU achieves.", "assumed")] = None,
+    link_speed: Annotated[
+        str | None, automatic("PCIe, each way in a second.", "assumed", metavar="SIZE")
+    ] = None,
+    disk_speed: Annotated[
+        str | None, automatic("Read or written in a second.", "assumed", metavar="SIZE")
+    ] = None,
+    optimizer: Annotated[str | None, automatic(f"One of {', '.join(OPTIMIZERS)}.", "all")] = None,
+    seq_len: flags.SeqLen = None,
+    batch_size: flags.BatchSize = Request.batch_size,
+    max_grad_norm: flags.MaxGradNorm = Request.max_grad_norm,
+    stage: flags.Stage = None,
+    dtype: flags.Dtype = None,
+    precision: flags.Precision = None,
+    params: flags.Params = None,
+    tier: flags.Tier = None,
+    offload_dir: flags.OffloadDir = None,
+    device_budget: flags.DeviceBudget = None,
+    host_budget: flags.HostBudget = None,
+    overlap: flags.Overlap = None,
+    offload_grads: flags.OffloadGrads = None,
+    micro_batch_size: flags.MicroBatchSize = None,
+    activation_checkpointing: flags.ActivationCheckpointing = None,
+) -> None:
+    """Show the ways to fine-tune a model on a machine, from its config alone."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    request = Request(**{f.name: given[f.name] for f in fields(Request) if f.name in given})
+    check_ranges(given, {"gpus": (0, math.inf), "tflops": (0.001, math.inf)})
+    gpu_bytes = _positive_size("gpu_memory", gpu_memory)
+    host_bytes = _positive_size("host_memory", host_memory)
+    rates = {
+        "flops": tflops and tflops * 1e12,
+        "link": _positive_size("link_speed", link_speed),
+        "disk": _positive_size("disk_speed", disk_speed),
+    }
+    flags.require_transformers()
+
+    import transformers
+
+    from shardwise.cli.plan_table import render
+    from shardwise.plan.machine import describe_machine
+    from shardwise.plan.report import make_report
+
+    transformers.logging.set_verbosity_error()
+    report = make_report(
+        model,
+        request,
+        [optimizer] if optimizer else OPTIMIZERS,
+        describe_machine(gpus, gpu_bytes, host_bytes, offload_dir),
+        {name: rate for name, rate in rates.items() if rate},
+    )
+    print(json.dumps(report.as_json(), indent=2) if as_json else render(report))
+
+
+def _positive_size(name: str, text: str | None) -> int | None:
+    nbytes = read_size(flag_of(name), text)
+    # A bare "24" is surely not meant as bytes.
+    if nbytes is not None and nbytes < 1000:
+        raise ValueError(f"{flag_of(name)} {text} is only {nbytes} bytes: give one like 24GiB")
+    return nbytes

@@ -1,0 +1,38 @@
+"""Ask the planner for a placement, and refuse a job that memory cannot hold."""
+
+from shardwise.plan.memory import resting_memory
+from shardwise.plan.placement import Workload
+from shardwise.plan.request import Dtype
+from shardwise.plan.search import Plan, recommend, survey
+from shardwise.plan.timing import assumed_rates
+from shardwise.storage.sizes import format_bytes
+
+
+def fit(work: Workload, dtype: Dtype) -> Plan:
+    """An estimate is no ground to refuse: only what is certain not to fit raises `MemoryError`."""
+    plans = survey(work, assumed_rates(work.machine, dtype))
+    has_disk = work.request.offload_dir is not None
+    allowed = [plan for plan in plans if has_disk or not plan.placement.uses_disk]
+    if possible := [plan for plan in allowed if not _shortfall(work, plan)]:
+        return recommend(possible, work.request)
+    remedy = "see shardwise plan for what fits"
+    if not has_disk and any(plan.fits for plan in plans):
+        remedy = "pass --offload-dir to use a disk"
+    raise MemoryError(f"{_shortfall(work, recommend(allowed, work.request))}: {remedy}")
+
+
+def _shortfall(work: Workload, plan: Plan) -> str | None:
+    machine, placement = work.machine, plan.placement
+    least = resting_memory(work, placement)
+    for place, needed, free in (
+        ("on the GPU", least.gpu, machine.gpu_bytes),
+        ("of host memory", least.host, machine.host_bytes),
+        (f"in --offload-dir {work.request.offload_dir}", least.disk, machine.disk_bytes or 0),
+    ):
+        if needed > free:
+            return (
+                f"with --params {placement.params} --precision {placement.precision} --tier "
+                f"{placement.tier}, weights, gradients and optimizer state need "
+                f"{format_bytes(needed)} {place}, but only {format_bytes(free)} is free"
+            )
+    return None

@@ -1,0 +1,1 @@
+"""Fit a job to a machine, from the model's config alone."""

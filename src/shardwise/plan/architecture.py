@@ -1,0 +1,68 @@
+"""A Hugging Face model as its config describes it. Runs no code of the model's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+)
+
+from shardwise.plan.request import Dtype
+
+
+class Architecture:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        _check_folder(name)
+        with self._loading("config"):
+            self._config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise self._refusal(f"a {self._config.model_type} is not a causal language model")
+        if getattr(self._config, "quantization_config", None):
+            raise self._refusal("quantized weights cannot be trained; use the original model")
+
+    @property
+    def context_length(self) -> int | None:
+        length = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    def check_seq_len(self, seq_len: int | None) -> None:
+        longest = self.context_length
+        if seq_len and longest and seq_len > longest:
+            raise ValueError(f"--seq-len {seq_len} exceeds the model's limit of {longest}")
+
+    def skeleton(self, dtype: Dtype) -> PreTrainedModel:
+        """The model on the meta device: every shape, and no memory."""
+        with self._loading("architecture"), torch.device("meta"):
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+                self._config, dtype=getattr(torch, dtype), trust_remote_code=False
+            )
+        return model
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"--model {self.name}: {cause}")
+
+    @contextmanager
+    def _loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library under transformers has its own error types.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise self._refusal(f"cannot load its {part}: {cause}") from error
+
+
+def _check_folder(name: str) -> None:
+    """Keep a mistyped path from being looked up as a name on the Hub."""
+    path = Path(name)
+    if path.is_file():
+        raise NotADirectoryError(f"--model {name} is a file: give the folder that holds it")
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise FileNotFoundError(f"--model {name!r} is not a model's folder: no config.json")
+    elif name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise FileNotFoundError(f"--model {name}: no such folder")

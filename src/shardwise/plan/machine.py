@@ -1,0 +1,133 @@
+"""The machine that a job must fit: measured, or as the user describes it."""
+
+import os
+import resource
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from shardwise.parallel.ranks import on_every_rank
+from shardwise.storage.host import available_host_bytes
+
+_BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
+_FIRST_BFLOAT16_GPU = (8, 0)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str  # of a rank's device
+    gpu_bytes: int  # free on each GPU; 0 if training runs on the CPU
+    host_bytes: int  # free for all the ranks of a host together
+    disk_bytes: int | None = None  # likewise, under --offload-dir; None if there is none
+    fast_bfloat16: bool = True
+    threads: int = 1  # of each rank
+    ranks: int = 1
+    ranks_on_host: int = 1
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.gpu_bytes > 0
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if self.has_gpu else "cpu")
+
+
+def measure_machine(offload_dir: Path | None) -> Machine:
+    """The least that any rank has, so that they all make the same choices."""
+    machines = on_every_rank(lambda: _measure_own(offload_dir))
+    disks = [machine.disk_bytes for machine in machines if machine.disk_bytes is not None]
+    return replace(
+        machines[0],
+        gpu_bytes=min(machine.gpu_bytes for machine in machines),
+        host_bytes=min(machine.host_bytes for machine in machines),
+        disk_bytes=min(disks, default=None),
+        fast_bfloat16=all(machine.fast_bfloat16 for machine in machines),
+        threads=min(machine.threads for machine in machines),
+        ranks=len(machines),
+        ranks_on_host=max(machine.ranks_on_host for machine in machines),
+    )
+
+
+def describe_machine(
+    gpus: int | None, gpu_bytes: int | None, host_bytes: int | None, offload_dir: Path | None
+) -> Machine:
+    """One host with a rank for each GPU. What is not given is this machine's."""
+    if gpus == 0 and gpu_bytes:
+        raise ValueError("--gpu-memory does not go with --gpus 0")
+    machine = _measure_host(offload_dir)
+    if gpu_bytes:
+        machine = replace(machine, name="GPU", gpu_bytes=gpu_bytes, fast_bfloat16=True)
+    elif gpus != 0 and torch.cuda.is_available():
+        machine = _with_gpu(machine)
+        gpus = gpus or torch.cuda.device_count()
+    elif gpus:
+        raise ValueError(f"--gpus {gpus} needs --gpu-memory: this machine has no GPU to measure")
+    ranks = gpus or 1
+    host_bytes = host_bytes or machine.host_bytes
+    return replace(machine, host_bytes=host_bytes, ranks=ranks, ranks_on_host=ranks)
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """The most bytes that this process has held so far."""
+    # ru_maxrss starts from the parent's peak, so it serves only where there is no VmHWM.
+    unit = 1 if sys.platform == "darwin" else 1024
+    host = _own_bytes("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if device.type == "cuda":
+        return {"gpu": torch.cuda.max_memory_allocated(device), "host": host}
+    return {"host": host}
+
+
+def _measure_own(offload_dir: Path | None) -> Machine:
+    machine = _measure_host(offload_dir)
+    return _with_gpu(machine) if torch.cuda.is_available() else machine
+
+
+def _measure_host(offload_dir: Path | None) -> Machine:
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return Machine(
+        name=f"CPU, {torch.get_num_threads()} threads",
+        gpu_bytes=0,
+        # An estimate counts the libraries, which are loaded already.
+        host_bytes=available_host_bytes() + ranks_on_host * _own_bytes("RssAnon"),
+        disk_bytes=_free_disk_bytes(offload_dir) if offload_dir else None,
+        fast_bfloat16=_cpu_multiplies_bfloat16(),
+        threads=torch.get_num_threads(),
+        ranks_on_host=ranks_on_host,
+    )
+
+
+def _with_gpu(machine: Machine) -> Machine:
+    return replace(
+        machine,
+        name=torch.cuda.get_device_name(),
+        gpu_bytes=max(torch.cuda.mem_get_info()[0], 1),
+        fast_bfloat16=torch.cuda.get_device_capability() >= _FIRST_BFLOAT16_GPU,
+    )
+
+
+def _free_disk_bytes(folder: Path) -> int:
+    """The folder itself is created by the run, but a missing parent may be an unmounted disk."""
+    existing = folder if folder.exists() else folder.parent
+    if not existing.is_dir():
+        raise NotADirectoryError(f"--offload-dir {folder}: {existing} is not a folder")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise PermissionError(f"--offload-dir {folder}: cannot write in {existing}")
+    return shutil.disk_usage(existing).free
+
+
+def _own_bytes(counter: str) -> int:
+    with suppress(OSError):  # not Linux
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith(f"{counter}:"):
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and not _BFLOAT16_CPU_FLAGS.isdisjoint(cpuinfo.read_text().split())

@@ -1,0 +1,136 @@
+"""Everything that `shardwise plan` finds out, and the words that `finetune` shares with it."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from shardwise.plan.architecture import Architecture
+from shardwise.plan.footprint import measure_footprint
+from shardwise.plan.machine import Machine
+from shardwise.plan.placement import Workload
+from shardwise.plan.request import DEFAULT_SEQ_LEN, Dtype, Request, flag_of
+from shardwise.plan.search import Plan, choose_dtype, recommend, survey
+from shardwise.plan.timing import Rates, assumed_rates
+from shardwise.storage.sizes import format_bytes
+
+COMPACT_NOTE = (
+    "compact state is rounded to 8 bits, so this is its own run: close to the one that "
+    "--precision exact gives, but not the same"
+)
+
+_SECONDS_A_DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    work: Workload  # of the first optimizer
+    dtype: Dtype
+    rates: Rates
+    plans: list[Plan]
+    best: Plan | None  # for the first optimizer; None if nothing fits
+
+    def command(self, plan: Plan) -> list[str]:
+        """A flag and its value are one item. FILE and DIR are for the user to fill in."""
+        request, ranks = self.work.request, self.work.machine.ranks
+        launcher = "shardwise" if ranks == 1 else f"torchrun --nproc-per-node {ranks} -m shardwise"
+        flags: dict[str, Any] = {
+            "model": self.model,
+            "data": "FILE",
+            "out": "DIR",
+            "optimizer": plan.optimizer,
+            "batch_size": request.batch_size,
+            "seq_len": self.work.seq_len,
+            "dtype": self.dtype,
+            **asdict(plan.placement),
+        }
+        for name in ("device_budget", "host_budget"):
+            flags[name] = _exact_size(flags[name]) if flags[name] else None
+        if request.max_grad_norm != Request.max_grad_norm:
+            flags["max_grad_norm"] = f"{request.max_grad_norm:g}"
+        if plan.placement.uses_disk:
+            flags["offload_dir"] = request.offload_dir or "FOLDER_ON_SSD"
+        given = (_argument(name, value) for name, value in flags.items() if value is not None)
+        return [f"{launcher} finetune", *given]
+
+    def as_json(self) -> dict[str, Any]:
+        def describe(plan: Plan) -> dict[str, Any]:
+            return {
+                "optimizer": plan.optimizer,
+                **asdict(plan.placement),
+                **{f"{place}_bytes": nbytes for place, nbytes in asdict(plan.memory).items()},
+                "disk_write_bytes_per_step": plan.disk_writes,
+                "step_seconds": plan.step_seconds,
+                "fits": plan.fits,
+                "short_of": plan.short_of,
+                "command": " ".join(self.command(plan)),
+            }
+
+        return {
+            "model": self.model,
+            "parameters": self.work.footprint.parameter_count,
+            "dtype": self.dtype,
+            "batch_size": self.work.request.batch_size,
+            "seq_len": self.work.seq_len,
+            "machine": asdict(self.work.machine),
+            "assumed_rates": asdict(self.rates),
+            "plans": [describe(plan) for plan in self.plans],
+            "recommended": describe(self.best) if self.best else None,
+        }
+
+
+def make_report(
+    model: str,
+    request: Request,
+    optimizers: Iterable[str],
+    machine: Machine,
+    given_rates: Mapping[str, float],
+) -> Report:
+    architecture = Architecture(model)
+    architecture.check_seq_len(request.seq_len)
+    longest = architecture.context_length or DEFAULT_SEQ_LEN
+    seq_len = request.seq_len or min(DEFAULT_SEQ_LEN, longest)
+    dtype = choose_dtype(machine, request)
+    skeleton = architecture.skeleton(dtype)
+    rates = replace(assumed_rates(machine, dtype), **given_rates)
+    works = [
+        Workload(
+            replace(request, optimizer=name), measure_footprint(skeleton, name), machine, seq_len
+        )
+        for name in optimizers
+    ]
+    surveys = [survey(work, rates) for work in works]
+    best = recommend(surveys[0], request)
+    plans = [plan for rows in surveys for plan in rows]
+    return Report(model, works[0], dtype, rates, plans, best if best.fits else None)
+
+
+def machine_in_words(machine: Machine) -> str:
+    device = machine.name + (f", {format_bytes(machine.gpu_bytes)}" if machine.has_gpu else "")
+    parts = [
+        f"{machine.ranks} ranks, each with {device}" if machine.ranks > 1 else device,
+        f"{'native' if machine.fast_bfloat16 else 'no native'} bfloat16",
+        f"{format_bytes(machine.host_bytes)} of host memory",
+    ]
+    if machine.disk_bytes is not None:
+        parts.append(f"{format_bytes(machine.disk_bytes)} of disk")
+    return ", ".join(parts)
+
+
+def wear_in_words(plan: Plan) -> str:
+    daily = round(plan.disk_writes * _SECONDS_A_DAY / plan.step_seconds)
+    return (
+        f"writes {format_bytes(plan.disk_writes)} to disk every step, about "
+        f"{format_bytes(daily)} a day, which wears an SSD: compare its rated endurance (TBW)"
+    )
+
+
+def _argument(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag_of(name if value else f"no_{name}")
+    return f"{flag_of(name)} {shlex.quote(str(value))}"
+
+
+def _exact_size(nbytes: int) -> str:
+    return str(nbytes) if nbytes % (1 << 20) else f"{nbytes >> 20}MiB"

@@ -1,0 +1,147 @@
+"""What the user asked of a job's placement. `None` leaves a choice to the planner."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from shardwise.plan.optimizers import OPTIMIZERS
+from shardwise.storage.sizes import parse_bytes
+
+DEFAULT_SEQ_LEN = 1024
+
+
+class Dtype(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+
+
+class Precision(StrEnum):
+    EXACT = "exact"
+    COMPACT = "compact"
+
+
+class Tier(StrEnum):
+    """Where optimizer state rests, or the parameters."""
+
+    DEVICE = "device"
+    CPU = "cpu"
+    DISK = "disk"
+
+
+class Overlap(StrEnum):
+    NONE = "none"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+_RANGES = {
+    "seq_len": (2, math.inf),
+    "batch_size": (1, math.inf),
+    "max_grad_norm": (0, math.inf),
+    "micro_batch_size": (1, math.inf),
+    "stage": (0, 4),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Each field is the flag of that name."""
+
+    optimizer: str = "adamw"
+    seq_len: int | None = None
+    batch_size: int = 8
+    max_grad_norm: float = 1.0
+
+    stage: int | None = None
+    dtype: Dtype | None = None
+    precision: Precision | None = None
+    params: Tier | None = None
+    tier: Tier | None = None
+    offload_dir: Path | None = None
+    device_budget: str | None = None
+    host_budget: str | None = None
+    overlap: Overlap | None = None
+    offload_grads: bool | None = None
+    micro_batch_size: int | None = None
+    activation_checkpointing: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_ranges(vars(self), _RANGES)
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(
+                f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {self.optimizer!r}"
+            )
+        if self.micro_batch_size is not None and self.micro_batch_size > self.batch_size:
+            raise ValueError(
+                f"--micro-batch-size {self.micro_batch_size} exceeds --batch-size "
+                f"{self.batch_size}, the sequences in a whole step"
+            )
+        if self.overlap is Overlap.BACKWARD and self.max_grad_norm:
+            raise ValueError(
+                "--overlap backward updates weights before the gradient norm is known, so it "
+                "cannot clip: add --max-grad-norm 0, or use --overlap forward"
+            )
+        self._check_places()
+
+    @property
+    def device_budget_bytes(self) -> int | None:
+        return read_size("--device-budget", self.device_budget)
+
+    @property
+    def host_budget_bytes(self) -> int | None:
+        return read_size("--host-budget", self.host_budget)
+
+    @property
+    def needs_params_on_device(self) -> str | None:
+        """The flag, if any, that rules offloaded parameters out."""
+        if self.stage not in (None, 3):
+            return f"--stage {self.stage}"
+        if self.offload_grads:
+            return "--offload-grads"
+        return "--device-budget" if self.device_budget_bytes else None
+
+    @property
+    def needs_disk(self) -> str | None:
+        """The flag, if any, that asks for a disk."""
+        if self.tier is Tier.DISK:
+            return "--tier disk"
+        if self.params is Tier.DISK:
+            return "--params disk"
+        return None if self.host_budget is None else "--host-budget"
+
+    def _check_places(self) -> None:
+        if self.device_budget_bytes is not None and self.tier is Tier.DEVICE:
+            raise ValueError(
+                "--device-budget needs --tier cpu or disk: --tier device keeps all state on the "
+                "device"
+            )
+        if self.host_budget_bytes is not None and self.tier not in (None, Tier.DISK):
+            raise ValueError(f"--host-budget needs --tier disk, not --tier {self.tier}")
+        if self.params not in (None, Tier.DEVICE) and (flag := self.needs_params_on_device):
+            raise ValueError(
+                f"{flag} does not go with --params {self.params}, which is stage 3 with gradients "
+                "and state off the device"
+            )
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def check_ranges(flags: Mapping[str, Any], ranges: Mapping[str, tuple[float, float]]) -> None:
+    """A range is the least value of a field, and the first that is too large."""
+    for name, (least, limit) in ranges.items():
+        value = flags.get(name)
+        if value is not None and not least <= value < limit:
+            upper = "finite" if limit == math.inf else f"below {limit}"
+            raise ValueError(f"{flag_of(name)} must be at least {least} and {upper}, not {value}")
+
+
+def read_size(flag: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_bytes(text)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from error

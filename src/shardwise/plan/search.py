@@ -1,0 +1,169 @@
+"""Try every placement that the request leaves open, and take the fastest that fits."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from shardwise.plan.machine import Machine
+from shardwise.plan.memory import Memory, disk_writes, peak_memory, state_bytes
+from shardwise.plan.placement import Placement, Workload
+from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier
+from shardwise.plan.timing import Rates, step_seconds
+
+T = TypeVar("T")
+
+# The rest is for fragmentation, library workspaces and the estimate's own error.
+GPU_SHARE = 0.9
+HOST_SHARE = 0.95
+# A host budget is a choice, so it leaves more: the page cache, and other programs.
+_HOST_BUDGET_SHARE = 0.8
+_BUDGET_UNIT = 1 << 28
+# A larger forward pass costs memory and gains little speed.
+_GPU_MICRO_BATCH_TOKENS = 8192
+_CPU_MICRO_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    optimizer: str
+    placement: Placement
+    memory: Memory
+    disk_writes: int  # in a step
+    step_seconds: float
+    load: dict[str, float]  # on "GPU", "host" and "disk": the share of what is usable there
+
+    @property
+    def short_of(self) -> list[str]:
+        return [place for place, share in self.load.items() if share > 1]
+
+    @property
+    def fits(self) -> bool:
+        return not self.short_of
+
+
+def choose_dtype(machine: Machine, request: Request) -> Dtype:
+    return request.dtype or (Dtype.BFLOAT16 if machine.fast_bfloat16 else Dtype.FLOAT32)
+
+
+def survey(work: Workload, rates: Rates) -> list[Plan]:
+    """For each home of the parameters, precision and tier, the best of the remaining choices."""
+    rows = []
+    for params, precision, tier in _rows(work):
+        placements = _placements(work, params, precision, tier)
+        plans = (_estimate(work, _with_budgets(work, each), rates) for each in placements)
+        rows.append(min(plans, key=lambda plan: (_excess(plan), plan.step_seconds)))
+    return rows
+
+
+def recommend(plans: Iterable[Plan], request: Request) -> Plan:
+    """Exact state in memory, else compact state in memory, else a disk; of those, the fastest.
+
+    A disk that was asked for counts as memory: no tier is a reason to round the state.
+    If nothing fits, the one that comes closest.
+    """
+
+    def preference(plan: Plan) -> tuple[float, bool, bool, float]:
+        on_disk = plan.placement.uses_disk and not request.needs_disk
+        rounds_in_memory = plan.placement.precision is Precision.COMPACT and not on_disk
+        return _excess(plan), on_disk, rounds_in_memory, plan.step_seconds
+
+    return min(plans, key=preference)
+
+
+def _excess(plan: Plan) -> float:
+    return sum(max(share - 1, 0) for share in plan.load.values())
+
+
+def _estimate(work: Workload, placement: Placement, rates: Rates) -> Plan:
+    machine, memory = work.machine, peak_memory(work, placement)
+    disk_bytes = math.inf if machine.disk_bytes is None else machine.disk_bytes
+    return Plan(
+        optimizer=work.request.optimizer,
+        placement=placement,
+        memory=memory,
+        disk_writes=disk_writes(work, placement),
+        step_seconds=step_seconds(work, placement, rates),
+        load={
+            "GPU": memory.gpu / max(machine.gpu_bytes * GPU_SHARE, 1),
+            "host": memory.host / max(machine.host_bytes * HOST_SHARE, 1),
+            "disk": memory.disk / max(disk_bytes, 1),
+        },
+    )
+
+
+def _open(given: T | None, choices: Iterable[T]) -> list[T]:
+    return list(choices) if given is None else [given]
+
+
+def _rows(work: Workload) -> Iterator[tuple[Tier, Precision, Tier]]:
+    request, has_gpu = work.request, work.machine.has_gpu
+    # Without a GPU, and beside offloaded parameters, "device" and "cpu" are the same memory.
+    homes = list(Tier) if has_gpu else [Tier.DEVICE, Tier.DISK]
+    for params in _open(request.params, [Tier.DEVICE] if request.needs_params_on_device else homes):
+        if request.host_budget is not None:
+            tiers = [Tier.DISK]
+        elif request.device_budget is not None or params is not Tier.DEVICE:
+            tiers = [Tier.CPU, Tier.DISK]
+        else:
+            tiers = homes
+        for precision in _open(request.precision, Precision):
+            yield from ((params, precision, tier) for tier in _open(request.tier, tiers))
+
+
+def _placements(
+    work: Workload, params: Tier, precision: Precision, tier: Tier
+) -> Iterator[Placement]:
+    request, machine = work.request, work.machine
+    on_device = params is Tier.DEVICE
+    # Stage 2 talks more than stage 1, and saves less than stage 3.
+    stages: list[int | None] = [0, 1, 3] if machine.ranks > 1 else [None]
+    overlap = Overlap.FORWARD if request.max_grad_norm else Overlap.BACKWARD
+    if not machine.has_gpu or (on_device and tier is Tier.DEVICE):
+        overlap = Overlap.NONE  # There is nothing to hide, or nothing to hide it behind.
+    for stage, offload_grads, checkpointing, micro_batch_size in itertools.product(
+        _open(request.stage, stages) if on_device else [3],
+        _open(request.offload_grads, {False, machine.has_gpu and on_device}),
+        _open(request.activation_checkpointing, {False, work.footprint.can_checkpoint}),
+        _open(request.micro_batch_size, _micro_batch_sizes(work)),
+    ):
+        yield Placement(
+            stage=stage,
+            precision=precision,
+            params=params,
+            tier=tier,
+            device_budget=request.device_budget_bytes or 0,
+            host_budget=request.host_budget_bytes or 0,
+            overlap=request.overlap or overlap,
+            offload_grads=offload_grads,
+            micro_batch_size=micro_batch_size,
+            activation_checkpointing=checkpointing,
+        )
+
+
+def _micro_batch_sizes(work: Workload) -> list[int]:
+    """For each number of passes, the smallest micro-batch that takes no more."""
+    tokens = _GPU_MICRO_BATCH_TOKENS if work.machine.has_gpu else _CPU_MICRO_BATCH_TOKENS
+    limits = range(1, min(max(tokens // work.seq_len, 1), work.rank_batch_size) + 1)
+    return sorted({math.ceil(work.rank_batch_size / work.passes(limit)) for limit in limits})
+
+
+def _with_budgets(work: Workload, placement: Placement) -> Placement:
+    """Give state the room that is left on the faster tiers, unless the user named its tier."""
+    request, machine = work.request, work.machine
+    if request.tier is not None or placement.tier is Tier.DEVICE:
+        return placement
+
+    def budget(room: float, placement: Placement) -> int:
+        # If all of it fits there, that is another row of the table.
+        whole = room >= state_bytes(work, placement)[placement.tier]
+        return 0 if whole else max(int(room // _BUDGET_UNIT), 0) * _BUDGET_UNIT
+
+    if request.device_budget is None and machine.has_gpu and placement.params is Tier.DEVICE:
+        room = machine.gpu_bytes * GPU_SHARE - peak_memory(work, placement).gpu
+        placement = replace(placement, device_budget=budget(room, placement))
+    if request.host_budget is None and placement.tier is Tier.DISK:
+        room = machine.host_bytes * _HOST_BUDGET_SHARE - peak_memory(work, placement).host
+        placement = replace(placement, host_budget=budget(room / machine.ranks_on_host, placement))
+    return placement

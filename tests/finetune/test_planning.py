@@ -1,0 +1,121 @@
+"""How the command uses the planner, and how it gets its weights."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig, MixtralConfig
+
+from shardwise.cli import main
+from shardwise.finetune import job
+from shardwise.plan.machine import measure_machine
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these choices are a CPU's")
+
+
+def with_config(model_dir, folder, config, **saving):
+    shutil.copytree(model_dir, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder, **saving)
+    return folder
+
+
+@pytest.fixture
+def wide_model(model_dir, tmp_path):
+    """Large enough for compact state, and in several files."""
+    config = AutoModelForCausalLM.from_pretrained(model_dir).config
+    config.update({"intermediate_size": 4096, "vocab_size": 4096})
+    return with_config(model_dir, tmp_path / "wide", config, max_shard_size="1MB")
+
+
+@pytest.fixture
+def host_memory(monkeypatch):
+    def limit(nbytes):
+        def measure(folder):
+            return replace(measure_machine(folder), host_bytes=int(nbytes))
+
+        monkeypatch.setattr(job, "measure_machine", measure)
+
+    return limit
+
+
+def test_short_of_memory_it_says_compact_and_takes_no_disk_unasked(
+    finetune, wide_model, host_memory, tmp_path
+):
+    flags = {"model": wide_model, "steps": 2}
+    roomy = finetune(offload_dir=tmp_path / "disk", save_every=1, **flags)
+    assert "precision exact, params device, tier device" in roomy.stdout
+    state = roomy.summary["state_bytes"]["device"]  # as much as weights and gradients
+
+    host_memory(1.5 * state)
+    tight = finetune(**flags)
+    assert "precision compact" in tight.stdout
+    assert "its own run" in tight.stdout
+    assert "may run out of host memory" in tight.stdout
+    assert tight.summary["state_bytes"]["device"] < 0.3 * state
+    resumed = finetune(resume_from=roomy.out / "checkpoints" / "step-1", **flags)
+    assert "--precision exact" in resumed.error
+
+    host_memory(state)
+    assert "of host memory" in finetune(**flags).error
+    assert "to disk every step" in finetune(offload_dir=tmp_path / "disk", **flags).stdout
+
+
+def test_a_resumed_run_keeps_its_precision(finetune, wide_model):
+    whole = finetune(model=wide_model, precision="compact", save_every=2)
+    start = whole.out / "checkpoints" / "step-2"
+    resumed = finetune(model=wide_model, resume_from=start)
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+    changed = finetune(model=wide_model, resume_from=start, precision="exact")
+    assert "--precision was compact and is now exact" in changed.stdout
+
+
+def test_the_command_that_plan_prints_runs_as_planned(
+    finetune, model_dir, data_file, tmp_path, capsys
+):
+    flags = ["--seq-len=16", "--batch-size=4", "--host-budget=64KiB", f"--offload-dir={tmp_path}"]
+    assert main(["plan", "--json", f"--model={model_dir}", *flags]) == 0
+    planned = json.loads(capsys.readouterr().out)["recommended"]
+    blanks = {"FILE": str(data_file), "DIR": str(tmp_path / "out")}
+    _, *arguments = (blanks.get(word, word) for word in shlex.split(planned["command"]))
+    assert main([*arguments, "--steps=1"]) == 0
+    summary = json.loads((tmp_path / "out" / "finetune.json").read_text())
+    assert summary["estimated_bytes"]["host"] == planned["host_bytes"]
+    assert summary["state_bytes"]["disk"] == pytest.approx(planned["disk_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("flags", [{}, {"stage": 1}, {"params": "cpu"}])
+def test_safetensors_are_streamed(finetune, wide_model, monkeypatch, flags):
+    GenerationConfig(eos_token_id=[1, 7]).save_pretrained(wide_model)
+    start = AutoModelForCausalLM.from_pretrained(wide_model).state_dict()
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
+    outcome = finetune(model=wide_model, steps=1, lr=1e-30, held_out=0, **flags)
+    assert all(torch.equal(weight, start[name]) for name, weight in outcome.weights.items())
+    assert GenerationConfig.from_pretrained(outcome.out).eos_token_id == [1, 7]
+
+
+def test_other_files_are_opened_whole_and_it_says_so(finetune, model_dir, tmp_path):
+    folder = shutil.copytree(model_dir, tmp_path / "pickled")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    whole = finetune(model=folder)
+    assert "opens them whole: they are not in safetensors files" in whole.stdout
+    torch.testing.assert_close(whole.weights, finetune().weights, atol=0, rtol=0)
+
+
+def test_weights_that_need_conversion_are_opened_whole(finetune, model_dir, tmp_path):
+    config = MixtralConfig(
+        vocab_size=300,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_local_experts=2,
+    )
+    outcome = finetune(model=with_config(model_dir, tmp_path / "experts", config), params="cpu")
+    assert "opens them whole" in outcome.stdout
+    assert outcome.summary["held_out_loss_after"] < outcome.summary["held_out_loss_before"]

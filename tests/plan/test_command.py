@@ -1,0 +1,118 @@
+"""`shardwise plan`, for machines described by their numbers."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from shardwise.plan import machine
+from shardwise.plan.optimizers import OPTIMIZERS
+
+GB = 10**9
+SEVEN_BILLION = 6_738_415_616
+
+
+def places(row):
+    return row["params"], row["precision"], row["tier"]
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "host", "expected"),
+    [
+        ("3b", "80GiB", "64GB", ("device", "exact", "device")),
+        ("7b", "24GB", "128GB", ("device", "exact", "cpu")),
+        ("7b", "24GB", "48GB", ("device", "compact", "cpu")),
+        ("7b", "24GB", "24GB", ("device", "compact", "disk")),
+        ("13b", "24GB", "128GB", ("cpu", "compact", "cpu")),
+        ("13b", "24GB", "16GB", ("disk", "compact", "disk")),
+    ],
+)
+def test_gives_up_speed_then_precision_then_memory_for_a_disk(plan, model, gpu, host, expected):
+    report = plan(model, gpu, host)
+    best = report["recommended"]
+    assert places(best) == expected
+    assert best["gpu_bytes"] < report["machine"]["gpu_bytes"]
+    assert best["host_bytes"] < report["machine"]["host_bytes"]
+    assert ("--offload-dir" in best["command"]) == ("disk" in expected)
+
+
+def test_offloaded_parameters_take_seven_bytes_each_on_the_host(plan):
+    (row,) = plan("13b", "24GB", "128GB", "--params cpu --precision compact --tier cpu")["plans"]
+    assert row["host_bytes"] == pytest.approx(92 * GB, rel=0.03)
+
+
+def test_agrees_with_the_peak_of_a_reference_job_on_an_h200(plan):
+    flags = "--batch-size 4 --seq-len 2048 --activation-checkpointing --tier cpu --precision exact"
+    (row,) = plan("3b", "140GB", "128GB", f"{flags} --params device")["plans"]
+    assert row["gpu_bytes"] == pytest.approx(13.9 * GB, rel=0.05)
+
+
+def test_two_gpus_share_the_model_under_torchrun(plan):
+    best = plan("7b", "24GB", "128GB", "--gpus 2")["recommended"]
+    assert (best["stage"], best["precision"]) == (3, "exact")
+    assert best["command"].startswith("torchrun --nproc-per-node 2 -m shardwise finetune ")
+    # Two copies of the state would not be below this.
+    assert 6 * SEVEN_BILLION < best["host_bytes"] < 13 * SEVEN_BILLION
+    assert plan("3b", "80GiB", "128GB", "--gpus 2")["recommended"]["stage"] in (0, 1)
+
+
+def test_a_new_optimizer_is_one_entry_and_writes_its_share(plan, monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "lazy", replace(OPTIMIZERS["adamw"], moved_share=0.25))
+    rows = plan("7b", "24GB", "48GB", "--tier disk --precision exact --params device")["plans"]
+    writes = {row["optimizer"]: row["disk_write_bytes_per_step"] for row in rows}
+    assert writes == pytest.approx({"adamw": 10 * SEVEN_BILLION, "lazy": 2.5 * SEVEN_BILLION})
+    assert rows[0]["step_seconds"] > 2 * rows[1]["step_seconds"]
+
+
+def test_given_choices_and_rates_win(plan):
+    flags = "--device-budget 1GiB --host-budget 2GiB --micro-batch-size 3 --overlap none"
+    report = plan("3b", "80GiB", "128GB", f"{flags} --offload-grads --disk-speed 1GB")
+    for row in report["plans"]:
+        assert (row["params"], row["tier"], row["offload_grads"]) == ("device", "disk", True)
+        assert (row["device_budget"], row["host_budget"]) == (2**30, 2**31)
+        assert (row["micro_batch_size"], row["overlap"]) == (3, "none")
+        assert row["step_seconds"] > 2 * row["disk_bytes"] / GB
+
+
+def test_the_table_is_80_columns_and_warns_of_wear(command, plan):
+    status, output, _ = command("13b", "--gpu-memory 24GB --host-memory 16GB --gpus 2")
+    assert status == 0
+    assert max(len(line) for line in output.splitlines() if "--model" not in line) <= 80
+    assert "GiB to disk every step" in " ".join(output.split())
+    shown = shlex.split(output[output.index("torchrun") :].replace("\\\n", ""))
+    assert shown == shlex.split(plan("13b", "24GB", "16GB", "--gpus 2")["recommended"]["command"])
+
+
+def test_says_so_when_nothing_fits(command):
+    _, output, _ = command("7b", "--gpu-memory 1GB --host-memory 48GB")
+    assert "no fit" in output
+    assert "finetune" not in output
+
+
+def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "available_host_bytes", lambda: 2**40)
+    _, output, _ = command("3b", f"--gpus 0 --offload-dir {tmp_path / 'new'}")
+    assert "1.0 TiB of host memory" in " ".join(output.split())
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpu-memory plenty", "--gpu-memory: 'plenty' is not a size"),
+        ("--gpu-memory 24", "only 24 bytes"),
+        ("--gpus -1", "--gpus must be at least 0"),
+        ("--gpus 0 --gpu-memory 24GB", "does not go with --gpus 0"),
+        ("--tflops nan", "--tflops must be"),
+        ("--seq-len 4096", "limit of 2048"),
+        ("--optimizer sgd", "one of adamw"),
+        ("--params cpu --stage 1", "--stage 1 does not go with --params cpu"),
+        ("--tier cpu --host-budget 1GiB", "needs --tier disk"),
+        ("--offload-dir absent/absent", "absent is not a folder"),
+    ],
+)
+def test_bad_input_is_one_line(command, flags, cause):
+    status, output, errors = command("7b", flags)
+    (line,) = errors.splitlines()
+    assert (status, output) == (1, "")
+    assert cause in line
