@@ -4,7 +4,14 @@ import torch
 from shardwise import kernels
 from shardwise.kernels import cpu, reference
 from shardwise.kernels.master import WEIGHT_DTYPES
-from support.kernel_cases import DTYPE_PAIRS, check_adamw, check_compact_adamw, check_squares
+from support.kernel_cases import (
+    DTYPE_PAIRS,
+    check_accumulate,
+    check_adamw,
+    check_columns_adamw,
+    check_compact_adamw,
+    check_squares,
+)
 from support.processes import finish, start_python
 
 
@@ -14,7 +21,9 @@ def test_numba_adamw_equals_the_reference(weight_dtype, grad_dtype):
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
-def test_numba_compact_adamw_equals_the_reference(dtype):
+def test_the_other_numba_kernels_equal_the_reference(dtype):
+    check_accumulate(cpu, "cpu", torch.float32 if dtype == torch.float16 else dtype, dtype)
+    check_columns_adamw(cpu, "cpu", dtype, dtype)
     check_compact_adamw(cpu, "cpu", dtype, dtype)
 
 
@@ -31,6 +40,8 @@ def test_threads_may_part_in_the_middle_of_a_tensor(threads):
     try:
         check_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, sizes=(300_001, 5, 400_003))
         check_compact_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, ((701, 333), (3, 150_001)))
+        check_columns_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, [((701, 999), 70)])
+        check_accumulate(cpu, "cpu", torch.bfloat16, torch.bfloat16, 200_001)
         check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
     finally:
         torch.set_num_threads(before)
@@ -50,6 +61,9 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     assert backend is not reference
     check_adamw(backend, "cuda", weight_dtype, grad_dtype, sizes=(0, 1, 17, 1024, 1_000_003))
     check_compact_adamw(backend, "cuda", weight_dtype, grad_dtype, ((3, 33), (1001, 576)))
+    check_columns_adamw(backend, "cuda", weight_dtype, grad_dtype)
+    for total_dtype in (torch.bfloat16, torch.float32):
+        check_accumulate(backend, "cuda", total_dtype, grad_dtype)
     check_squares(backend, "cuda", grad_dtype)
 
 

@@ -5,9 +5,15 @@ import re
 import pytest
 import torch
 
-from shardwise.kernels import CompactAdamWBatch, SquaresBatch
+from shardwise.kernels import AccumulateBatch, ColumnsAdamWBatch, CompactAdamWBatch, SquaresBatch
 from shardwise.kernels.master import WEIGHT_DTYPES
-from support.kernel_cases import batch_of, random_compact_task, random_task
+from support.kernel_cases import (
+    batch_of,
+    random_accumulate_task,
+    random_columns_task,
+    random_compact_task,
+    random_task,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -44,6 +50,7 @@ def gpu(monkeypatch, tmp_path):
     for module, name in (
         (gpu.exact, "adamw_kernel"),
         (gpu.compact, "compact_adamw_kernel"),
+        (gpu.totals, "accumulate_kernel"),
         (gpu.squares, "squares_kernel"),
     ):
         monkeypatch.setattr(module, name, Compiler(getattr(module, name)))
@@ -74,6 +81,18 @@ def test_compact_adamw_is_strict_and_vectorised(gpu, dtype, width, guard):
     assert not re.search(r"\bfma\.|\.approx|div\.full|\.f64", ptx)
     if width % 16 == 0:
         assert not re.search(r"\b(?:ld|st)\.global\.b(?:8|16)", ptx)
+
+
+@pytest.mark.parametrize(("count", "guard"), [(307, None), (1, 1.0)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_hot_columns_and_totals_are_strict(gpu, dtype, count, guard):
+    task = random_columns_task((4, 3072), count, dtype, dtype, guard)
+    gpu.columns_adamw(batch_of([task], ColumnsAdamWBatch))
+    task = random_accumulate_task(4096, dtype, dtype, 0.7, count == 1, guard)
+    gpu.accumulate(batch_of([task], AccumulateBatch))
+    for kernel in (gpu.exact.adamw_kernel, gpu.totals.accumulate_kernel):
+        assert "mul.rn" in kernel.ptx
+        assert not re.search(r"\bfma\.|\.approx|div\.full", kernel.ptx)
 
 
 @pytest.mark.parametrize("size", [1, 4096])

@@ -6,8 +6,10 @@ import math
 import torch
 
 from shardwise.kernels import (
+    AccumulateBatch,
     AdamWBatch,
     AdamWCoefficients,
+    ColumnsAdamWBatch,
     CompactAdamWBatch,
     SquaresBatch,
     codes,
@@ -78,15 +80,46 @@ def check_compact_adamw(
     compare(reference.compact_adamw, backend.compact_adamw, CompactAdamWBatch, tasks, device)
 
 
-def compare(reference_kernel, kernel, kind, tasks, device):
+def random_columns_task(shape, count, weight_dtype, grad_dtype, guard=None):
+    weight, _, grad, *_ = random_task(math.prod(shape), weight_dtype, grad_dtype, 1)
+    _, extension, _, m, v, *rest = random_task(shape[0] * count, weight_dtype, grad_dtype, 2, guard)
+    columns = torch.randperm(shape[1])[:count]
+    return weight.view(shape), extension, grad.view(shape), m, v, columns, *rest
+
+
+def check_columns_adamw(
+    backend, device, weight_dtype, grad_dtype, shapes=(((0, 9), 2), ((3, 5), 1), ((20, 300), 31))
+):
+    torch.manual_seed(0)
+    dtypes = weight_dtype, grad_dtype
+    tasks = [random_columns_task(*shape, *dtypes) for shape in shapes]
+    tasks += [random_columns_task((2, 9), 3, *dtypes, g) for g in (2.0, math.inf, math.nan)]
+    compare(reference.columns_adamw, backend.columns_adamw, ColumnsAdamWBatch, tasks, device)
+
+
+def random_accumulate_task(size, total_dtype, grad_dtype, scale, restarts, guard=None):
+    total, _, grad, *_, guard = random_task(size, total_dtype, grad_dtype, 1, guard)
+    return total, grad, scale, restarts, guard
+
+
+def check_accumulate(backend, device, total_dtype, grad_dtype, size=2500):
+    torch.manual_seed(0)
+    dtypes = total_dtype, grad_dtype
+    cases = itertools.product((0, size), (1.0, 0.7), (False, True))
+    tasks = [random_accumulate_task(n, *dtypes, *case) for n, *case in cases]
+    tasks += [random_accumulate_task(9, *dtypes, 1.0, True, g) for g in (2.0, math.inf, math.nan)]
+    compare(reference.accumulate, backend.accumulate, AccumulateBatch, tasks, device, changed=0)
+
+
+def compare(reference_kernel, kernel, kind, tasks, device, changed=3):
     """Of the last three tasks, only the first has a finite guard."""
     copies = [copy_to(task, device) for task in tasks]
-    before = [task[3].clone() for task in tasks]
+    before = [task[changed].clone() for task in tasks]
 
     reference_kernel(batch_of(tasks, kind))
     kernel(batch_of(copies, kind))
 
-    assert list(map(torch.equal, (task[3] for task in tasks), before))[-3:] == [False, True, True]
+    assert list(map(torch.equal, (t[changed] for t in tasks), before))[-3:] == [False, True, True]
     for expected, actual in zip(tasks, copies, strict=True):
         for wanted, got in zip(expected, actual, strict=True):
             if torch.is_tensor(wanted):
@@ -117,6 +150,9 @@ if __name__ == "__main__":
     for pair in DTYPE_PAIRS:
         check_adamw(gpu, "cpu", *pair)
         check_compact_adamw(gpu, "cpu", *pair)
+        check_columns_adamw(gpu, "cpu", *pair)
+        if pair[0] != torch.float16:
+            check_accumulate(gpu, "cpu", *pair)
     for dtype in WEIGHT_DTYPES:
         check_squares(gpu, "cpu", dtype)
     print("checked", len(DTYPE_PAIRS))

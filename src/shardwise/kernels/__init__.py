@@ -8,26 +8,33 @@ import torch
 
 from shardwise.kernels import reference
 from shardwise.kernels.arguments import (
+    AccumulateBatch,
     AdamWBatch,
     AdamWCoefficients,
+    ColumnsAdamWBatch,
     CompactAdamWBatch,
     SquaresBatch,
 )
 
 __all__ = [
+    "AccumulateBatch",
     "AdamWBatch",
     "AdamWCoefficients",
+    "ColumnsAdamWBatch",
     "CompactAdamWBatch",
     "SquaresBatch",
-    "adamw",
     "backend_for",
-    "compact_adamw",
-    "sum_squares",
 ]
 
 
 class Backend(Protocol):
+    """A batch's device must be the current one."""
+
+    def accumulate(self, batch: AccumulateBatch) -> None: ...
+
     def adamw(self, batch: AdamWBatch) -> None: ...
+
+    def columns_adamw(self, batch: ColumnsAdamWBatch) -> None: ...
 
     def compact_adamw(self, batch: CompactAdamWBatch) -> None: ...
 
@@ -56,18 +63,3 @@ def backend_for(device: torch.device) -> Backend:
         )
         return reference
     return gpu
-
-
-def adamw(batch: AdamWBatch) -> None:
-    """The batch's device must be the current one."""
-    backend_for(batch.weights[0].device).adamw(batch)
-
-
-def compact_adamw(batch: CompactAdamWBatch) -> None:
-    """The batch's device must be the current one."""
-    backend_for(batch.weights[0].device).compact_adamw(batch)
-
-
-def sum_squares(batch: SquaresBatch) -> None:
-    """The batch's device must be the current one."""
-    backend_for(batch.values[0].device).sum_squares(batch)

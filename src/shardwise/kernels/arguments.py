@@ -33,14 +33,16 @@ class AdamWCoefficients(NamedTuple):
         eps: float,
         weight_decay: float,
         grad_scale: float = 1.0,
+        span: int = 1,
     ) -> "AdamWCoefficients":
+        """One update may stand for a `span` of steps, over all of which the moments decay."""
         beta1, beta2 = betas
         return cls(
             grad_scale=grad_scale,
             decay=1 - lr * weight_decay,
-            one_minus_beta1=1 - beta1,
-            beta2=beta2,
-            one_minus_beta2=1 - beta2,
+            one_minus_beta1=1 - beta1**span,
+            beta2=beta2**span,
+            one_minus_beta2=1 - beta2**span,
             root_correction=1 / math.sqrt(1 - beta2**step),
             eps=eps,
             step_size=lr / (1 - beta1**step),
@@ -77,6 +79,32 @@ class CompactAdamWBatch(NamedTuple):
     exp_avg_sq_scales: Sequence[Tensor]
     seeds: Sequence[int]  # from `codes.noise_seed`
     coefficients: Sequence[AdamWCoefficients]
+    guards: Sequence[Tensor | None]
+
+
+class ColumnsAdamWBatch(NamedTuple):
+    """AdamW on some `columns` of each weight and gradient, which are matrices here.
+
+    Extensions and moments have only those columns. Indices are int64, in range and distinct.
+    """
+
+    weights: Sequence[Tensor]
+    extensions: Sequence[Tensor | None]
+    grads: Sequence[Tensor]
+    exp_avgs: Sequence[Tensor]
+    exp_avg_sqs: Sequence[Tensor]
+    columns: Sequence[Tensor]
+    coefficients: Sequence[AdamWCoefficients]
+    guards: Sequence[Tensor | None]
+
+
+class AccumulateBatch(NamedTuple):
+    """Add `grad * grad_scale` to each bf16 or fp32 total, or where it `restarts` to zero."""
+
+    totals: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    grad_scales: Sequence[float]
+    restarts: Sequence[bool]
     guards: Sequence[Tensor | None]
 
 

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from shardwise.kernels import codes
 from shardwise.kernels.arguments import (
+    AccumulateBatch,
     AdamWBatch,
     AdamWCoefficients,
+    ColumnsAdamWBatch,
     CompactAdamWBatch,
     SquaresBatch,
 )
@@ -46,6 +48,24 @@ def compact_adamw(batch: CompactAdamWBatch) -> None:
             store_master(master, weight, extension, noise & 0xFF)
             codes.encode(m, m_codes, m_scales, (noise >> 8) & 0xFFF)
             codes.encode(v, v_codes, v_scales, noise >> 20)
+
+
+def columns_adamw(batch: ColumnsAdamWBatch) -> None:
+    for weight, extension, grad, m, v, columns, c, guard in zip(*batch, strict=True):
+        chosen = weight[:, columns].contiguous()
+        adamw(
+            AdamWBatch(
+                [chosen], [extension], [grad[:, columns].contiguous()], [m], [v], [c], [guard]
+            )
+        )
+        weight[:, columns] = chosen
+
+
+def accumulate(batch: AccumulateBatch) -> None:
+    for total, grad, grad_scale, restarts, guard in zip(*batch, strict=True):
+        if guard is None or guard.isfinite():
+            scaled = grad.float().view(total.shape) * grad_scale
+            total.copy_(scaled if restarts else scaled + total)
 
 
 def sum_squares(batch: SquaresBatch) -> None:

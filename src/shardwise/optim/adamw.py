@@ -50,14 +50,18 @@ class AdamWRule(Rule):
         guards = [update.guard for update in chunk.updates]
         if "exp_avg" in chunk.state:
             moments = chunk.state["exp_avg"], chunk.state["exp_avg_sq"]
-            kernels.adamw(AdamWBatch(*tensors, *moments, each, guards))
+            kernels.backend_for(chunk.weights[0].device).adamw(
+                AdamWBatch(*tensors, *moments, each, guards)
+            )
         else:
             first, second = (
                 (chunk.state[codes], chunk.state[scales])
                 for codes, scales in map(coded_names, self.codes)
             )
             seeds = list(map(noise_seed, (u.step for u in chunk.updates), chunk.origins))
-            kernels.compact_adamw(CompactAdamWBatch(*tensors, *first, *second, seeds, each, guards))
+            kernels.backend_for(chunk.weights[0].device).compact_adamw(
+                CompactAdamWBatch(*tensors, *first, *second, seeds, each, guards)
+            )
 
 
 class AdamW(Optimizer):

@@ -40,7 +40,8 @@ def offload(batch: Batch) -> list[Job]:
         for slot, total, grad in zip(run.slots, totals, _gradients(run, staged), strict=True):
             (total.add_ if slot in adding else total.copy_)(grad)
         tiles = [slot.tile for slot in run.slots]
-        kernels.sum_squares(SquaresBatch(totals, tiles, [piece.squares for piece in run.pieces]))
+        squares = SquaresBatch(totals, tiles, [piece.squares for piece in run.pieces])
+        kernels.backend_for(run.slots[0].device).sum_squares(squares)
 
     for slot in moving.slots:
         slot.has_grad_sum = True
@@ -141,7 +142,7 @@ def _measure_squares(batch: Batch) -> None:
             outs.append(slot.squares)
     for pipeline, squares in by_pipeline.items():
         with pipeline.engine.activated():
-            kernels.sum_squares(squares)
+            kernels.backend_for(pipeline.engine.device).sum_squares(squares)
 
 
 def _whole_gradient(slot: Slot, grad: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from numba import carray, float32, int8, int32, uint8, uint32
 from shardwise.kernels import codes
 from shardwise.kernels.arguments import CompactAdamWBatch
 from shardwise.kernels.codes import GROUP, HASH_FACTORS, LARGEST_BITS, NOISE_STRIDE
-from shardwise.kernels.cpu.exact import adamw_step, as_tuple
+from shardwise.kernels.cpu.exact import adamw_step, by_rows
 from shardwise.kernels.cpu.formats import (
     COMPACT_FORMATS,
     Array,
@@ -120,7 +120,8 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
         return m_scale, v_scale
 
     @compiled
-    def update_rows(entry: Array, first: int, last: int, scratch: Any, c: Any) -> None:
+    def update_rows(entry: Array, first: int, last: int, c: Any) -> None:
+        scratch = np.empty(GROUP, float32), np.empty(GROUP, float32), np.empty(GROUP, uint32)
         size, _, weight, extension, grad, m_codes, m_at, v_codes, v_at, seed, width = entry
         groups = (width + GROUP - 1) // GROUP
         m_scales = carray(pointer(m_at), size // width * groups, float32)
@@ -140,18 +141,7 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
                     tensors, m_scales[at], v_scales[at], seed + start * NOISE_STRIDE, scratch, c
                 )
 
-    @compiled
-    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
-        scratch = np.empty(GROUP, float32), np.empty(GROUP, float32), np.empty(GROUP, uint32)
-        offset = 0
-        for entry in table:
-            size, width = entry[0], entry[-1]
-            # A row belongs to the range that has its last element.
-            first, last = max(start - offset, 0) // width, min(stop - offset, size) // width
-            offset += size
-            update_rows(entry, first, last, scratch, as_tuple(coefficients[entry[1]]))
-
-    return kernel
+    return by_rows(update_rows)
 
 
 def compact_adamw(batch: CompactAdamWBatch) -> None:

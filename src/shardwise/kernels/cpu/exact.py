@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, float32
+from numba import carray, float32, int64
 
-from shardwise.kernels.arguments import AdamWBatch
+from shardwise.kernels.arguments import AdamWBatch, ColumnsAdamWBatch
 from shardwise.kernels.cpu.formats import FORMATS, Array, compiled, pointer
 from shardwise.kernels.cpu.tables import addresses, run_update
 
@@ -30,9 +30,9 @@ def adamw_step(master: float, grad: float, m: float, v: float, c: Any) -> Any:
 
 
 @cache
-def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
-    weight_type, extension_type, _, load_master, store_master = FORMATS[weight_dtype]
-    grad_type, _, widen, _, _ = FORMATS[grad_dtype]
+def _update(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
+    _, _, _, load_master, store_master = FORMATS[weight_dtype]
+    widen = FORMATS[grad_dtype].widen
 
     @compiled
     def update(
@@ -43,6 +43,14 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
                 load_master(weight, extension, i), widen(grad[i]), exp_avg[i], exp_avg_sq[i], c
             )
             store_master(weight, extension, i, master)
+
+    return update
+
+
+@cache
+def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
+    weight_type, extension_type, *_ = FORMATS[weight_dtype]
+    grad_type, update = FORMATS[grad_dtype].element, _update(weight_dtype, grad_dtype)
 
     @compiled
     def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
@@ -66,3 +74,63 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
 
 def adamw(batch: AdamWBatch) -> None:
     run_update(_kernel, batch, addresses(batch.exp_avgs), addresses(batch.exp_avg_sqs))
+
+
+@cache
+def _columns_kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[..., None]:
+    weight_type, extension_type, *_ = FORMATS[weight_dtype]
+    grad_type, update = FORMATS[grad_dtype].element, _update(weight_dtype, grad_dtype)
+
+    @compiled
+    def update_rows(entry: Array, first: int, last: int, c: Any) -> None:
+        size, _, weight_at, extension, grad_at, exp_avg, exp_avg_sq, columns_at, count, width = (
+            entry
+        )
+        whole, narrow = (size // width, width), (size // width, count)
+        weights = carray(pointer(weight_at), whole, weight_type)
+        grads = carray(pointer(grad_at), whole, grad_type)
+        columns = carray(pointer(columns_at), count, int64)
+        # Gathered, so that the arithmetic is on vectors.
+        weight, grad = np.empty(count, weight_type), np.empty(count, grad_type)
+        for row in range(first, last):
+            for i in range(count):
+                weight[i], grad[i] = weights[row, columns[i]], grads[row, columns[i]]
+            update(
+                weight,
+                carray(pointer(extension), narrow, extension_type)[row],
+                grad,
+                carray(pointer(exp_avg), narrow, float32)[row],
+                carray(pointer(exp_avg_sq), narrow, float32)[row],
+                c,
+            )
+            for i in range(count):
+                weights[row, columns[i]] = weight[i]
+
+    return by_rows(update_rows)
+
+
+def by_rows(update_rows: Callable[..., None]) -> Callable[..., None]:
+    """A kernel for `run_update` that never parts a row. An entry's last column is its width."""
+
+    @compiled
+    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
+        offset = 0
+        for entry in table:
+            size, width = entry[0], entry[-1]
+            # A row belongs to the range that has its last element.
+            first, last = max(start - offset, 0) // width, min(stop - offset, size) // width
+            offset += size
+            if first < last:
+                update_rows(entry, first, last, as_tuple(coefficients[entry[1]]))
+
+    return kernel
+
+
+def columns_adamw(batch: ColumnsAdamWBatch) -> None:
+    run_update(
+        _columns_kernel,
+        batch,
+        *map(addresses, (batch.exp_avgs, batch.exp_avg_sqs, batch.columns)),
+        map(len, batch.columns),
+        [weight.shape[1] for weight in batch.weights],
+    )

@@ -127,3 +127,10 @@ FORMATS = {
 COMPACT_FORMATS = FORMATS | {
     torch.bfloat16: Format(uint16, int8, _widen_bf16, _load_compact_bf16, _store_compact_bf16)
 }
+
+
+@compiled
+def nearest_bf16(value: float) -> Any:
+    """Ties go to the even one, as in torch."""
+    bits = _bits_to_round(value)
+    return uint16(uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)

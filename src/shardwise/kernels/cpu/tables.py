@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.kernels.arguments import AdamWBatch, CompactAdamWBatch
+from shardwise.kernels.arguments import AdamWBatch, ColumnsAdamWBatch, CompactAdamWBatch
 from shardwise.kernels.cpu.formats import Array
 from shardwise.kernels.threads import run_in_parts
 
@@ -34,7 +34,7 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[tuple[torch.dtype, Array]]:
 
 def run_update(
     kernel_for: Callable[[torch.dtype, torch.dtype], Callable[..., None]],
-    batch: AdamWBatch | CompactAdamWBatch,
+    batch: AdamWBatch | ColumnsAdamWBatch | CompactAdamWBatch,
     *columns: Iterable[int],
 ) -> None:
     """Call `kernel(table, coefficients, start, stop)` over ranges of the batch's elements.
@@ -51,11 +51,21 @@ def run_update(
         *map(addresses, (batch.weights, batch.extensions, batch.grads)),
         *columns,
     )
-    allowed = np.array([guard is None or math.isfinite(guard.item()) for guard in batch.guards])
-    for (weight_dtype, weights), (grad_dtype, grads) in product(
-        by_dtype(batch.weights), by_dtype(batch.grads)
-    ):
-        rows = table[allowed & weights & grads]
+    run_table(kernel_for, table, rounded, batch.weights, batch.grads, batch.guards)
+
+
+def run_table(
+    kernel_for: Callable[[torch.dtype, torch.dtype], Callable[..., None]],
+    table: Array,
+    scalars: Array,
+    targets: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    guards: Sequence[Tensor | None],
+) -> None:
+    """One kernel for each pair of types, on the rows whose guards allow it."""
+    allowed = np.array([guard is None or math.isfinite(guard.item()) for guard in guards])
+    for (target_dtype, first), (grad_dtype, second) in product(by_dtype(targets), by_dtype(grads)):
+        rows = table[allowed & first & second]
         if elements := int(rows[:, 0].sum()):
-            kernel = kernel_for(weight_dtype, grad_dtype)
-            run_in_parts(partial(kernel, rows, rounded), elements, elements)
+            kernel = kernel_for(target_dtype, grad_dtype)
+            run_in_parts(partial(kernel, rows, scalars), elements, elements)

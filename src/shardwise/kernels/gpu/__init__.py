@@ -7,11 +7,12 @@ import torch
 
 from shardwise.kernels.arguments import SquaresBatch
 from shardwise.kernels.gpu.compact import compact_adamw
-from shardwise.kernels.gpu.exact import adamw
+from shardwise.kernels.gpu.exact import adamw, columns_adamw
 from shardwise.kernels.gpu.formats import BLOCK
 from shardwise.kernels.gpu.squares import sum_squares
+from shardwise.kernels.gpu.totals import accumulate
 
-__all__ = ["adamw", "compact_adamw", "sum_squares", "try_launch"]
+__all__ = ["accumulate", "adamw", "columns_adamw", "compact_adamw", "sum_squares", "try_launch"]
 
 
 def try_launch(device: torch.device) -> None:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shardwise.kernels.arguments import AdamWBatch
+from shardwise.kernels.arguments import AdamWBatch, ColumnsAdamWBatch
 from shardwise.kernels.gpu.formats import BLOCK, LAUNCH_OPTIONS, load_master, store_master, widen
 
 
@@ -32,16 +32,24 @@ def adamw_kernel(
     grad: tl.tensor,
     exp_avg: tl.tensor,
     exp_avg_sq: tl.tensor,
+    columns: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
     guard: tl.tensor,
     size: tl.tensor,
     coefficients: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
+    """With `count` `columns`, only those of the weight's and gradient's `width` take part."""
     if guard is not None:  # noqa: SIM102 (the outer test is settled when compiling)
         if is_not_finite(guard):
             return
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
+    if columns is not None:
+        row = at // count
+        further = row * width + tl.load(columns + (at - row * count), inside, other=0) - at
+        weight, grad = weight + further, grad + further
     master, m, v = adamw_step(
         load_master(weight, extension, at, inside),
         widen(tl.load(grad + at, inside, other=0.0)),
@@ -58,7 +66,19 @@ def adamw(batch: AdamWBatch) -> None:
     for weight, *tensors, coefficients, guard in zip(*batch, strict=True):
         if size := weight.numel():
             adamw_kernel[(triton.cdiv(size, BLOCK),)](
-                *(weight, *tensors, guard, size, tuple(map(float, coefficients))),
+                *(weight, *tensors, None, None, None, guard, size, tuple(map(float, coefficients))),
+                BLOCK=BLOCK,
+                **LAUNCH_OPTIONS,
+            )
+
+
+def columns_adamw(batch: ColumnsAdamWBatch) -> None:
+    for weight, *tensors, columns, coefficients, guard in zip(*batch, strict=True):
+        rows, width = weight.shape
+        if size := rows * len(columns):
+            adamw_kernel[(triton.cdiv(size, BLOCK),)](
+                *(weight, *tensors, columns, len(columns), width, guard, size),
+                tuple(map(float, coefficients)),
                 BLOCK=BLOCK,
                 **LAUNCH_OPTIONS,
             )

@@ -65,3 +65,10 @@ def store_master(
         tl.store(extension + at, value, inside)
     else:
         tl.store(weight + at, value, inside)
+
+
+@triton.jit
+def nearest_bf16(values: tl.tensor) -> tl.tensor:
+    """Ties go to the even one, as in torch."""
+    bits = tl.where(values == values, values.to(tl.int32, bitcast=True), _NAN_BITS)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
