@@ -8,4 +8,6 @@ REFERENCE = "adamw"
 ROWS = {
     REFERENCE: sw.AdamW,
     "adamw-compact": partial(sw.AdamW, storage=sw.Storage(precision="compact")),
+    "zenflow": sw.ZenFlow,
+    "zenflow-no-hot": partial(sw.ZenFlow, topk_ratio=0),
 }

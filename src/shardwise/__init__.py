@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardwise.checkpoint.loading import load
     from shardwise.checkpoint.saving import save
     from shardwise.optim.adamw import AdamW
+    from shardwise.optim.zenflow import ZenFlow
     from shardwise.parallel.engines import shard
     from shardwise.storage.policy import Storage
 
@@ -17,6 +18,7 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "Storage",
+    "ZenFlow",
     "export",
     "full_state_dict",
     "load",
@@ -29,6 +31,7 @@ _HOMES = {
     "AdamW": "optim.adamw",
     "CheckpointError": "checkpoint.errors",
     "Storage": "storage.policy",
+    "ZenFlow": "optim.zenflow",
     "export": "checkpoint.exporting",
     "full_state_dict": "checkpoint.gather",
     "load": "checkpoint.loading",

@@ -31,10 +31,12 @@ def skeleton(path, dtype=torch.float32):
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), dtype=dtype)
 
 
-def streamed_logits(path, keywords):
+def streamed_logits(path, keywords, emptied=False):
     model = skeleton(path).eval()
     if keywords is not None:
         sw.shard(model, **keywords)
+    if emptied:
+        model.to_empty(device="cpu").model.rotary_emb.inv_freq.fill_(7)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "RECORD_BYTES", 200)
         assert sw.load(path, model) == {}
@@ -53,7 +55,7 @@ def test_files_stream_into_the_shards_of_a_meta_model(ranks, tmp_path, params):
     pretrained("llama").save_pretrained(tmp_path, max_shard_size="3KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     keywords = {"params": params, "path": tmp_path if params == "disk" else None}
-    for logits in ranks(3, streamed_logits, tmp_path, keywords):
+    for logits in ranks(3, streamed_logits, tmp_path, keywords, emptied=params == "cpu"):
         torch.testing.assert_close(logits, their_logits(tmp_path))
 
 
@@ -111,6 +113,23 @@ def test_a_buffer_that_nothing_can_fill_is_named(tmp_path):
     model[0].register_buffer("table", torch.ones(2), persistent=False)
     with pytest.raises(ValueError, match=r"the buffer 0\.table is on the meta device"):
         sw.load(tmp_path, model.to("meta"))
+
+
+def test_weights_round_as_a_cast_does(tmp_path):
+    sw.export(tmp_path, half := nn.Linear(64, 64).half())
+    sw.load(tmp_path, model := nn.Linear(64, 64, device="meta").bfloat16())
+    assert torch.equal(model.weight, half.weight.bfloat16())
+
+
+def test_after_a_refused_load_a_meta_model_does_not_run_on_zeros(tmp_path):
+    sw.save(tmp_path, first := nn.Linear(2, 2), sw.AdamW([first.weight]))
+    model = nn.Linear(2, 2, device="meta")
+    with pytest.raises(sw.CheckpointError, match="no group"):
+        sw.load(tmp_path, model, sw.AdamW(model.parameters()))
+    with pytest.raises(RuntimeError, match="has no weights"):
+        model(torch.ones(2))
+    sw.load(tmp_path, model)
+    assert torch.equal(model(torch.ones(2)), first(torch.ones(2)))
 
 
 def resume_on_meta(path, params):

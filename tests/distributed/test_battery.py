@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import pytest
@@ -10,12 +11,11 @@ import torch
 
 import shardwise as sw
 from support.engines import slow_lanes
-from support.rules import ColumnMomentum
 from support.training import SWAP, assert_close, assert_identical, build, run, train
 
 
 class Entry(NamedTuple):
-    optimizer_class: type
+    optimizer_class: Callable
     precision: str = "exact"
     tolerance: float = 1e-5  # between world sizes and stages
 
@@ -28,7 +28,8 @@ class Entry(NamedTuple):
 OPTIMIZERS = {
     "adamw": Entry(sw.AdamW),
     "compact adamw": Entry(sw.AdamW, "compact", 1e-2),
-    "column momentum": Entry(ColumnMomentum),
+    # The checkpoints below fall in the middle of windows, and before and after selections.
+    "zenflow": Entry(partial(sw.ZenFlow, update_interval=3, select_interval=5)),
 }
 TIERS = {
     "device": {},
@@ -104,11 +105,11 @@ def resume_in_place(optimizer, stage, path):
         first = build(torch.bfloat16, overlap="forward", **entry.keywords("all"), **common)
         train(*first, range(2))
         sw.save(path, *first)
-        losses = train(*first, range(2, 4))
+        losses = train(*first, range(2, 6))
     params = "disk" if stage == 3 else "device"
     second = build(torch.bfloat16, seed=1, params=params, **entry.keywords("disk"), **common)
     sw.load(path, *second)
-    assert train(*second, range(2, 4)) == losses
+    assert train(*second, range(2, 6)) == losses
     assert_identical(sw.full_state_dict(*second), sw.full_state_dict(*first))
 
 

@@ -125,9 +125,26 @@ def lose_a_file(path):
         model(tokens(1))
 
 
-def test_a_damaged_file_is_an_error_and_not_a_bus_error(tmp_path):
+def lose_a_gradient(path):
+    model = sw.shard(awkward(), params="disk", path=path)
+    files = list(path.glob("*/offloaded-gradients-*"))
+    model(tokens(0)).backward()
+    os.truncate(max(files, key=os.path.getsize), 0)
+    with pytest.raises(OSError, match=f"cannot write offloaded gradients in {path}"):
+        model(tokens(1)).backward()
+
+
+def want_too_much(path):
+    model = nn.Linear(1 << 25, 1 << 25, bias=False, device="meta")
+    with pytest.raises(OSError, match=f"reserve 8192.0 TiB for offloaded .* in {path}"):
+        sw.shard(model, params="disk", path=path)
+    sw.shard(model)
+
+
+@pytest.mark.parametrize("fault", [lose_a_file, lose_a_gradient, want_too_much])
+def test_a_disk_fault_is_an_error_and_not_a_bus_error(tmp_path, fault):
     with Ranks(1, backend=None) as alone:
-        alone(lose_a_file, tmp_path)
+        alone(fault, tmp_path)
 
 
 @pytest.mark.parametrize(

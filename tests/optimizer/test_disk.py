@@ -1,18 +1,22 @@
 """The disk tier's files, and what happens when the disk lets it down."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
 import time
 import warnings
+from functools import partial
 
 import pytest
 import torch
 
 import shardwise as sw
+from shardwise.schedule import phases
 from shardwise.storage.disk import PAGE, File
 from shardwise.storage.scratch import ScratchFolder
+from support.models import tokens, two_groups
 from support.processes import finish, start_python
 from support.training import assert_identical, build, run, train
 
@@ -135,13 +139,26 @@ def test_after_a_disk_fault_nothing_is_stepped_or_saved(tmp_path, device, damage
         damage(swap, patch)
         with pytest.raises(RuntimeError, match=message):
             train(*pair, range(1, 4))
-        for refused in (pair[1].step, pair[1].state_dict, lambda: sw.save(checkpoint, *pair)):
+        saves = [partial(sw.save, checkpoint, *pair), partial(sw.export, checkpoint, pair[0])]
+        for refused in (pair[1].step, pair[1].state_dict, partial(pair[0], tokens(0)), *saves):
             with pytest.raises(RuntimeError, match=message):
                 refused()
     if damage is cut_short:
-        pair = on_disk(swap, device=device)
+        model, _failed = pair
+        pair = model, sw.AdamW(two_groups(model))
     sw.load(checkpoint, *pair)
     assert_identical(sw.full_state_dict(*pair), saved)
+
+
+def test_a_failed_optimizer_gives_its_space_back(tmp_path, monkeypatch):
+    pair = on_disk(tmp_path)
+    train(*pair, range(1))
+    monkeypatch.setattr(phases, "apply", lambda *_: os.close(-1))
+    with pytest.raises(OSError, match="Bad file"):
+        train(*pair, range(1))
+    del pair
+    gc.collect()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_file_cut_short_between_steps_is_not_saved(tmp_path):

@@ -2,16 +2,19 @@
 
 import torch
 
-from shardwise.kernels.master import join_master, split_master
+from shardwise.kernels.master import join_master, store_master
 from shardwise.optim.base import Optimizer
-from shardwise.schedule.rule import Rule
+from shardwise.schedule.rule import Rule, State
 
 
 class ColumnMomentumRule(Rule):
-    state = {"momentum": torch.float32}  # noqa: RUF012
+    state = {"momentum": State(torch.float32)}  # noqa: RUF012
 
     def check(self, options):
         assert options["lr"] >= 0
+
+    def measures(self, update):
+        return True
 
     def measure(self, grad, update):
         return grad.double().square().sum(dim=0)
@@ -26,10 +29,7 @@ class ColumnMomentumRule(Rule):
             norms = update.sums.sqrt().float() * chunk.grad_scale
             momentum.mul_(0.9).add_(grad.float() * chunk.grad_scale / (norms + 0.1))
             master = join_master(weight, extension) - update.options["lr"] * momentum
-            new_weight, new_extension = split_master(master, weight.dtype)
-            weight.copy_(new_weight)
-            if extension is not None:
-                extension.copy_(new_extension)
+            store_master(master, weight, extension)
 
 
 class ColumnMomentum(Optimizer):

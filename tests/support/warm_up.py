@@ -12,3 +12,4 @@ torch.set_num_threads(1)
 for dtype in (torch.float32, torch.bfloat16):
     for precision in ("exact", "compact"):
         run(dtype, steps=1, max_grad_norm=1.0, storage=sw.Storage(precision=precision))
+    run(dtype, steps=1, optimizer_class=sw.ZenFlow)

@@ -14,7 +14,9 @@ from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.kernels.codes import decode
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
+from shardwise.schedule.hot import columns_in, hot_name
 from shardwise.schedule.rule import coded_names
+from shardwise.schedule.slots import Slot
 
 
 def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
 
     Every rank must call this. The result is `{"model": {name: tensor}, "optimizer": {"state":
     {name: {...}}, "param_groups": [...]}}`. Every tensor is on the CPU, and trained weights are
-    their fp32 masters. Compact state is decoded.
+    their fp32 masters. Each moment is one fp32 tensor, however it is stored.
     """
     picture = together(lambda: picture_to_save(model, optimizer))
     whole: dict[Address, Tensor] = {}
@@ -46,10 +48,8 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
         for key in address[:-1]:
             level = level.setdefault(str(key), {})
         level[str(address[-1])] = value
-    for state in result["optimizer"]["state"].values() if optimizer else ():
-        assert optimizer
-        for key in optimizer.update_scheduler.rule.codes.keys() - state.keys():
-            state[key] = decode(*map(state.pop, coded_names(key)))
+    for name, slot in picture.slots.items():
+        _join_moments(result["optimizer"]["state"][name], slot)
     for alias, name in picture.ties.items():
         result["model"][alias] = result["model"][name]
     return result
@@ -87,6 +87,15 @@ def stream_to_first_rank(
                 failure = error
     if failure is not None:
         raise failure
+
+
+def _join_moments(state: dict[str, Tensor], slot: Slot) -> None:
+    for key in slot.needs.state:
+        if key not in state:
+            state[key] = decode(*map(state.pop, coded_names(key)))
+        hot = state.pop(hot_name(key), None)
+        if hot is not None and (columns := columns_in(slot.memo)) is not None:
+            state[key].flatten(hot.ndim - 1)[..., columns.cpu()] = hot
 
 
 def _host_copy(value: Any) -> Any:

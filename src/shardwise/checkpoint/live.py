@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint.boxes import Box
-from shardwise.kernels.master import join_master, store_master
+from shardwise.kernels.master import join_master, split_master, store_master
 from shardwise.optim.base import Optimizer
-from shardwise.optim.state_dict import step_tensor
+from shardwise.optim.state_dict import progress_tensors
 from shardwise.parallel.internals import reshard
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import parameter_names, plain_name
+from shardwise.schedule.fields import EXTENSION_NAMES
+from shardwise.schedule.hot import HotColumns
 from shardwise.schedule.slots import Slot
 from shardwise.storage import paging
 
@@ -31,6 +33,8 @@ class LiveTensor:
     values: Tensor
     extension: Tensor | None = None  # with it, `values` are weights and this stands for the master
     may_differ: bool = False  # between the ranks that hold it, so rank 0's is the one to keep
+    hot: HotColumns | None = None  # of the extension
+    takes_masters: bool = True  # which round away from zero, where a plain cast rounds to even
 
     @classmethod
     def of(cls, layout: Layout, local: Tensor, extension: Tensor | None = None) -> "LiveTensor":
@@ -52,7 +56,10 @@ class LiveTensor:
         index = box.index_in(self.box)
         values = paging.on_host(self.values[index])
         if self.extension is not None:
-            values = join_master(values, paging.on_host(self.extension[index]))
+            extension = paging.on_host(self.extension[index])
+            values = join_master(
+                values, self.hot.patch(index, extension) if self.hot else extension
+            )
         return values.contiguous()
 
     def place_for(self, box: Box, dtype: torch.dtype) -> Tensor | None:
@@ -67,11 +74,13 @@ class LiveTensor:
             None if self.extension is None else self.extension[index],
         )
         with paging.visiting(own, extension, writing=True):
-            if extension is not None or own.dtype == torch.bfloat16:
+            if extension is not None or (self.takes_masters and own.dtype == torch.bfloat16):
                 # With or without a place for the remainder, a master rounds to the same weight.
                 store_master(values.float(), own, extension)
             else:
                 own.copy_(values)
+        if self.hot and (exact := split_master(values.float(), own.dtype)[1]) is not None:
+            self.hot.take(index, exact)
 
 
 @dataclass
@@ -142,6 +151,7 @@ def _add_weight(picture: Picture, name: str, value: Tensor, slot: Slot | None) -
     layout = slot.layout if slot else Layout.of(value, name)
     extension = slot.state()[slot.extension] if slot and slot.extension else None
     tensor = LiveTensor.of(layout, layout.local(value), extension)
+    tensor.hot = slot.hot_extension(slot.memo) if slot else None
     tensor.may_differ = not isinstance(value, nn.Parameter)
     picture.tensors["model", name] = tensor
     if layout.sharding and layout.sharding.sharing_group:
@@ -162,7 +172,8 @@ def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> 
     for key, slot in optimizer.update_scheduler.slots.items():
         picture.slots[names[key]] = slot
         home = ("optimizer", "state", names[key])
-        picture.tensors[*home, "step"] = LiveTensor.whole(step_tensor(slot))
+        for name, tensor in progress_tensors(slot).items():
+            picture.tensors[*home, name] = LiveTensor.whole(tensor)
         for name, tensor in slot.state().items():
-            if name != slot.extension:
+            if name not in EXTENSION_NAMES:
                 picture.tensors[*home, name] = LiveTensor.of(slot.layout, tensor)

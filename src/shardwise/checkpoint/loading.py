@@ -19,11 +19,12 @@ from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import read_step
 from shardwise.parallel.collectives import world_size
-from shardwise.parallel.meta import lacks_values, materialize
+from shardwise.parallel.meta import mark_loaded, materialize
 from shardwise.parallel.ranks import rank, together
 from shardwise.parallel.structure import parameter_names
-from shardwise.schedule.fields import saved_fields
-from shardwise.schedule.rule import Rule, coded_names
+from shardwise.schedule.fields import EXTENSION_NAMES, saved_fields
+from shardwise.schedule.memos import read_memo
+from shardwise.schedule.rule import Memo, coded_names
 
 
 def load(
@@ -47,16 +48,17 @@ def load(
     stored = together(open_and_verify, CheckpointError)
     prepared = together(lambda: _Load(stored, model, optimizer), CheckpointError)
     together(prepared.run, CheckpointError)
+    mark_loaded(model)
     return prepared.extra
 
 
 class _Load:
-    """Everything that can be checked is checked in the constructor, which changes nothing."""
+    """Everything that can be checked is checked in the constructor, which changes no value."""
 
     def __init__(self, stored: Stored, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._stored, self._model, self._optimizer = stored, model, optimizer
         self._reads: list[Copy | Recode] = []
-        self._steps: dict[str, int] = {}
+        self._progress: dict[str, tuple[int, Memo]] = {}
 
         home = matching.optimizer_prefix(stored)
         if optimizer is not None and home is None:
@@ -69,8 +71,7 @@ class _Load:
             prefix = matching.model_prefix(stored, weights)
             matching.check_model(stored, prefix, weights)
             del weights
-            if lacks_values(model):
-                materialize(model)
+            materialize(model)
             if optimizer is not None:
                 # A parameter that is frozen just now keeps its state too.
                 names = parameter_names(model)
@@ -94,9 +95,8 @@ class _Load:
             if self._computed:
                 self._model.load_state_dict(self._computed, strict=False)
             for name, slot in self._picture.slots.items():
-                if name in self._steps:
-                    slot.step = self._steps[name]
-                else:
+                slot.set_progress(*self._progress.get(name, (0, slot.needs.memo)))
+                if name not in self._progress:
                     slot.reset()
         if optimizer is not None:
             # The state is in place already; this takes the groups, and runs the user's hooks.
@@ -116,6 +116,7 @@ class _Load:
         }
         for address, tensor in (*picture.tensors.items(), *picture.replicas.items()):
             if address[0] == "model" and address[1] not in picture.computed:
+                tensor.takes_masters = not isinstance(stored, StoredWeights)
                 self._plan_tensor((*prefix, address[1]), tensor)
         own = (*picture.model_names, *picture.ties)
         return {address for name in own for address in saved.get(name, ())}
@@ -132,37 +133,45 @@ class _Load:
                 rule.check({**group, **options})
                 unwanted = {"params", "param_names", *(rule.torch_options.keys() - group.keys())}
                 self._groups.append({k: v for k, v in options.items() if k not in unwanted})
+            optimizer.update_scheduler.require_same_shapes(
+                [own | other for own, other in zip(optimizer.param_groups, saved, strict=True)]
+            )
             for name, addresses in states.items():
                 found = {str(address[-1]) for address in addresses}
-                self._plan_state(rule, name, (*home, "state", name), found)
+                self._plan_state(name, (*home, "state", name), found)
         except ValueError as error:
             raise CheckpointError(
                 f"{stored.folder} does not suit {type(optimizer).__name__}: {error}"
             ) from None
 
-    def _plan_state(self, rule: Rule, name: str, home: Address, found: set[str]) -> None:
+    def _plan_state(self, name: str, home: Address, found: set[str]) -> None:
         stored, slot = self._stored, self._picture.slots[name]
         shape = slot.layout.shape
         try:
-            saved = saved_fields(rule, shape, found.difference([slot.extension]))
+            saved = saved_fields(slot.needs, shape, found)
+            memo = read_memo(slot.needs.memo, slot.width, lambda key: stored.read((*home, key)))
         except ValueError as error:
             raise ValueError(f"{name} {error}") from None
-        self._steps[name] = read_step(stored.read((*home, "step")), name)
+        if foreign := found & (EXTENSION_NAMES - slot.fields.keys()):
+            raise ValueError(f"{name} has a {min(foreign)}, which is for another type of weight")
+        self._progress[name] = read_step(stored.read((*home, "step")), name), memo
         own = {key: LiveTensor.of(slot.layout, t) for key, t in slot.portable_state().items()}
         for key in sorted(own.keys() & found):
             self._plan_tensor((*home, key), own[key])
         for key in sorted(saved.keys() - own.keys()):
             field = saved[key]
             matching.check_tensor(stored, (*home, key), field.shape(shape, shape), field.dtype)
-        for key in rule.codes:
+        for key in slot.needs.state:
             if (key in saved) != (key in own):
                 coded = coded_names(key)
                 there, here = ([key], coded) if key in saved else (coded, [key])
                 scales_shape = {**saved, **slot.fields}[coded[1]].shape(shape, shape)
                 addresses, targets = [(*home, k) for k in there], [own[k] for k in here]
                 self._reads += recodes(stored, addresses, targets, scales_shape)
+        weight = self._picture.tensors["model", name]
+        weight.hot = slot.hot_extension(memo)
         if slot.extension in found:  # torch saved our state dict, so the model's are not masters
-            self._picture.tensors["model", name].extension = None
+            weight.extension = weight.hot = None
 
     def _plan_tensor(self, address: Address, target: LiveTensor) -> None:
         matching.check_tensor(self._stored, address, target.shape, target.dtype)

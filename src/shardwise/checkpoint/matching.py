@@ -59,6 +59,8 @@ def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
     unexpected = saved - own - picture.ties.keys()
     if missing := own - saved:
         instead = f", and has {_some(unexpected)}" if unexpected else ""
+        if unexpected and not stored.manifest:
+            instead += ". If those are the same weights, rename them, as from_pretrained does"
         raise CheckpointError(
             f"{stored.folder} is of another model: it lacks {_some(missing)}{instead}"
         )

@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwise.checkpoint.boxes import Box
 from shardwise.checkpoint.errors import CheckpointError, blaming
-from shardwise.checkpoint.folder import METADATA, is_committed
+from shardwise.checkpoint.folder import METADATA
 from shardwise.checkpoint.live import Picture
 from shardwise.checkpoint.metadata import TensorEntry
 from shardwise.checkpoint.records import Span, TensorRecord
@@ -31,7 +31,7 @@ def open_stored(path: Path) -> Stored:
     """Whichever kind of checkpoint is at `path`."""
     if path.is_file() and path.suffix == ".safetensors":
         return StoredWeights(path, [path])
-    if not (is_committed(path) or (path / METADATA).exists()) and (files := _weight_files(path)):
+    if not any(path.glob(f"{METADATA}*")) and (files := _weight_files(path)):
         return StoredWeights(path, files)
     return Stored(path)
 

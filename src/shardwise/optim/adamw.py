@@ -1,6 +1,6 @@
 """AdamW (Loshchilov and Hutter, 2019: arXiv 1711.05101)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Unpack
 
@@ -13,13 +13,17 @@ from shardwise.kernels import AdamWBatch, AdamWCoefficients, CompactAdamWBatch
 from shardwise.kernels.codes import noise_seed
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_number
-from shardwise.schedule.rule import Chunk, Options, Rule, coded_names
+from shardwise.schedule.rule import Chunk, Options, Rule, State, Update, coded_names
+
+ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay")
 
 
 class AdamWRule(Rule):
-    state: Mapping[str, torch.dtype] = {"exp_avg": torch.float32, "exp_avg_sq": torch.float32}
-    codes = MappingProxyType({"exp_avg": torch.int8, "exp_avg_sq": torch.uint8})
-    torch_options = MappingProxyType(
+    state: Mapping[str, State] = {
+        "exp_avg": State(torch.float32, codes=torch.int8),
+        "exp_avg_sq": State(torch.float32, codes=torch.uint8),
+    }
+    torch_options: Options = MappingProxyType(
         dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
         | {"foreach": None, "fused": None, "decoupled_weight_decay": True}
     )
@@ -35,33 +39,44 @@ class AdamWRule(Rule):
         # These come with groups that were written for torch's Adam and AdamW.
         for name in ("amsgrad", "maximize"):
             if options.get(name):
-                raise ValueError(f"{name}=True is not supported by shardwise.AdamW")
+                raise ValueError(f"{name}=True is not supported by shardwise")
         if options["weight_decay"] and not options.get("decoupled_weight_decay", True):
             raise ValueError("decoupled_weight_decay=False (Adam's L2 penalty) is not AdamW")
 
     def apply(self, chunk: Chunk) -> None:
-        distinct = {id(update): update for update in chunk.updates}
-        coefficients = {
-            key: AdamWCoefficients.at_step(u.step, grad_scale=chunk.grad_scale, **u.options)
-            for key, u in distinct.items()
-        }
-        tensors = chunk.weights, chunk.extensions, chunk.grads
-        each = [coefficients[id(update)] for update in chunk.updates]
-        guards = [update.guard for update in chunk.updates]
-        if "exp_avg" in chunk.state:
-            moments = chunk.state["exp_avg"], chunk.state["exp_avg_sq"]
-            kernels.backend_for(chunk.weights[0].device).adamw(
-                AdamWBatch(*tensors, *moments, each, guards)
-            )
-        else:
-            first, second = (
-                (chunk.state[codes], chunk.state[scales])
-                for codes, scales in map(coded_names, self.codes)
-            )
-            seeds = list(map(noise_seed, (u.step for u in chunk.updates), chunk.origins))
-            kernels.backend_for(chunk.weights[0].device).compact_adamw(
-                CompactAdamWBatch(*tensors, *first, *second, seeds, each, guards)
-            )
+        steps = [update.step for update in chunk.updates]
+        step_adamw(chunk, chunk.grads, usual_coefficients(chunk), steps)
+
+
+def usual_coefficients(chunk: Chunk) -> list[AdamWCoefficients]:
+    def of(update: Update) -> AdamWCoefficients:
+        options = {name: update.options[name] for name in ADAMW_OPTIONS}
+        return AdamWCoefficients.at_step(update.step, grad_scale=chunk.grad_scale, **options)
+
+    distinct = {id(update): update for update in chunk.updates}
+    coefficients = {key: of(update) for key, update in distinct.items()}
+    return [coefficients[id(update)] for update in chunk.updates]
+
+
+def step_adamw(
+    chunk: Chunk,
+    grads: Sequence[Tensor],
+    coefficients: Sequence[AdamWCoefficients],
+    steps: Sequence[int],
+) -> None:
+    """Update the chunk's masters and moments, of either precision. `steps` seed the rounding."""
+    backend, state = kernels.backend_for(chunk.weights[0].device), chunk.state
+    tensors = chunk.weights, chunk.extensions, grads
+    guards = [update.guard for update in chunk.updates]
+    if "exp_avg" in state:
+        moments = state["exp_avg"], state["exp_avg_sq"]
+        backend.adamw(AdamWBatch(*tensors, *moments, coefficients, guards))
+    else:
+        m, v = (
+            (state[codes], state[scales]) for codes, scales in map(coded_names, AdamWRule.state)
+        )
+        seeds = list(map(noise_seed, steps, chunk.origins))
+        backend.compact_adamw(CompactAdamWBatch(*tensors, *m, *v, seeds, coefficients, guards))
 
 
 class AdamW(Optimizer):

@@ -12,6 +12,8 @@ from torch.optim.optimizer import ParamsT
 
 from shardwise.optim.state_dict import check_state, export_slot, merge_groups
 from shardwise.parallel.internals import HANDLES_GRAD_SCALER
+from shardwise.schedule.binding import Groups
+from shardwise.schedule.failure import excuse_failures
 from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.intake import evict_intakes
 from shardwise.schedule.rule import Rule
@@ -66,7 +68,9 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if model is None and settings.needs_model:
             raise ValueError(f"{settings.mode} needs model=, whose forward and backward it hooks")
-        if settings.storage.precision == "compact" and not rule.codes:
+        if settings.storage.precision == "compact" and not any(
+            s.codes for s in rule.state.values()
+        ):
             raise ValueError(f"{type(self).__name__} has no state that can be compact")
         if settings.storage.path:
             check_parent(settings.storage.path)
@@ -177,6 +181,7 @@ class Optimizer(torch.optim.Optimizer):
             self._rule.check({**self.defaults, **param_group})
         super().add_param_group(param_group)
         evict_intakes(map(id, param_group["params"]))
+        excuse_failures(map(id, param_group["params"]))
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors alias the live state, on its tier; only `step` is a copy."""
@@ -205,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError("this is no optimizer state dict: it lacks state or param_groups")
             groups = merge_groups(self._rule, self.param_groups, given["param_groups"])
             if given["state"] or self.update_scheduler.slots:
-                self._load_state(given)
+                self._load_state(given, groups)
             return {"state": {}, "param_groups": groups}
 
         with (
@@ -214,7 +219,7 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _load_state(self, given: Mapping[str, Any]) -> None:
+    def _load_state(self, given: Mapping[str, Any], groups: Groups) -> None:
         # A parameter that is frozen just now keeps its state too.
         self.bind(
             [
@@ -224,10 +229,11 @@ class Optimizer(torch.optim.Optimizer):
                 if given["state"].get(key)
             ]
         )
-        loads = check_state(self._rule, self.update_scheduler.slots, self.param_groups, given)
+        self.update_scheduler.require_same_shapes(groups)
+        loads = check_state(self.update_scheduler.slots, self.param_groups, given)
         with self.update_scheduler.replacing_state():
             for load in loads:
-                load.copy_in(self._rule)
+                load.copy_in()
 
     def _cleared_slots(self) -> list[Slot]:
         """Deleting entries of `state` is the usual way to reset an optimizer."""
@@ -240,7 +246,7 @@ class Optimizer(torch.optim.Optimizer):
         self.state.clear()
         slots = self.update_scheduler.slots.values()
         for slot in slots:
-            self.state[slot.param] = {"step": slot.step, **dict.fromkeys(slot.extents, slot.tier)}
+            self.state[slot.param] = {"step": slot.step, **slot.tiers}
         self._summaries = [(self.state[slot.param], slot) for slot in slots]
 
     def _before_forward(self, *_: Any) -> None:

@@ -1,13 +1,21 @@
 """Checks of hyperparameters."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 from torch import Tensor
 
 
-def require_number(name: str, value: object, *, below: float = math.inf) -> None:
+def require_number(
+    name: str, value: object, *, below: float = math.inf, at_most: float = math.inf
+) -> None:
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if not (isinstance(number, Real) and 0 <= float(number) < below):
+    if not (isinstance(number, Real) and 0 <= float(number) < below and float(number) <= at_most):
         bound = f" and below {below}" if below < math.inf else ""
+        bound += f" and at most {at_most}" if at_most < math.inf else ""
         raise ValueError(f"{name} must be a finite number, at least 0{bound}, not {value!r}")
+
+
+def require_count(name: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and int(value) >= least):
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")

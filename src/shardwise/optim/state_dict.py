@@ -11,12 +11,12 @@ from torch import Tensor
 from shardwise.kernels import codes
 from shardwise.kernels.master import convert_remainder
 from shardwise.schedule.binding import Groups
-from shardwise.schedule.fields import EXTENSIONS, saved_fields
-from shardwise.schedule.rule import Rule, coded_names
+from shardwise.schedule.fields import EXTENSION_NAMES, saved_fields
+from shardwise.schedule.memos import memo_tensors, read_memo
+from shardwise.schedule.rule import Memo, Rule, coded_names
 from shardwise.schedule.slots import Slot
 from shardwise.storage import paging
 
-_EXTENSION_NAMES = {name for name, _ in EXTENSIONS.values()}
 # Changing a moment's precision takes several temporaries.
 _RECODED_AT_ONCE = 1 << 20
 
@@ -26,16 +26,17 @@ class Loaded(NamedTuple):
 
     slot: Slot
     step: int
+    memo: Memo
     tensors: dict[str, Tensor]
 
     @property
     def drops_master(self) -> bool:
-        return bool(self.tensors.keys() & _EXTENSION_NAMES - {self.slot.extension})
+        return bool(self.tensors.keys() & (EXTENSION_NAMES - self.slot.fields.keys()))
 
-    def copy_in(self, rule: Rule) -> None:
-        self.slot.step = self.step
+    def copy_in(self) -> None:
+        self.slot.set_progress(self.step, self.memo)
         state, given = self.slot.state(), self.tensors
-        for name in rule.codes if given else ():
+        for name in self.slot.needs.state if given else ():
             if (name in state) != (name in given):
                 _recode(name, given, state)
         for name, own in state.items():
@@ -44,7 +45,7 @@ class Loaded(NamedTuple):
             if value is not None and value.data_ptr() != own.data_ptr():
                 with paging.visiting(own, writing=True), paging.visiting(value):
                     own.copy_(convert_remainder(value, own.dtype))
-            elif value is None and (not given or name == self.slot.extension):
+            elif value is None and (not given or name in EXTENSION_NAMES):
                 with paging.visiting(own, writing=True):
                     own.zero_()
 
@@ -63,8 +64,10 @@ def _recode(name: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -
                 codes.encode(values, some_codes, scales)
 
 
-def step_tensor(slot: Slot) -> Tensor:
-    return torch.tensor(float(slot.step), dtype=torch.float32, device="cpu")
+def progress_tensors(slot: Slot) -> dict[str, Tensor]:
+    """The step and the memo, which every rank has whole."""
+    step = torch.tensor(float(slot.step), dtype=torch.float32, device="cpu")
+    return {"step": step, **memo_tensors(slot.memo)}
 
 
 def read_step(step: object, name: str) -> int:
@@ -77,7 +80,7 @@ def read_step(step: object, name: str) -> int:
 
 def export_slot(slot: Slot) -> dict[str, Tensor]:
     state = {name: slot.layout.logical(tensor) for name, tensor in slot.portable_state().items()}
-    return {"step": step_tensor(slot), **state}
+    return progress_tensors(slot) | state
 
 
 def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]]) -> Groups:
@@ -106,7 +109,7 @@ def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]])
 
 
 def check_state(
-    rule: Rule, slots: Mapping[int, Slot], groups: Groups, state_dict: Mapping[str, Any]
+    slots: Mapping[int, Slot], groups: Groups, state_dict: Mapping[str, Any]
 ) -> list[Loaded]:
     """What each slot would be given. One with no saved state starts afresh, as in torch."""
     entries = dict(state_dict["state"])
@@ -115,7 +118,8 @@ def check_state(
         for param, key in zip(group["params"], saved["params"], strict=True):
             entry = entries.pop(key, None)
             if slot := slots.get(id(param)):
-                loads.append(_check_entry(rule, slot, entry) if entry else Loaded(slot, 0, {}))
+                fresh = Loaded(slot, 0, slot.needs.memo, {})
+                loads.append(_check_entry(slot, entry) if entry else fresh)
     if entries:
         raise ValueError(f"the saved state has an entry, {next(iter(entries))!r}, in no group")
     if dropped := [load.slot.name for load in loads if load.drops_master]:
@@ -127,30 +131,32 @@ def check_state(
     return loads
 
 
-def _check_entry(rule: Rule, slot: Slot, entry: Mapping[str, Any]) -> Loaded:
+def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> Loaded:
     shape = slot.layout.shape
     try:
-        fields = saved_fields(rule, shape, entry.keys() - _EXTENSION_NAMES)
+        fields = saved_fields(slot.needs, shape, entry)
+        memo = read_memo(slot.needs.memo, slot.width, entry.get)
     except ValueError as error:
         raise ValueError(f"the saved state of {slot.name} {error}") from None
     tensors = {}
-    for name in entry.keys() - {"step"}:
+    for name in entry.keys() - {"step", *memo}:
         value, what = entry[name], f"the saved {name} of {slot.name}"
         if not isinstance(value, Tensor) or value.is_meta or value.layout is not torch.strided:
             raise ValueError(f"{what} is not a dense tensor with values")
-        in_pairs = name == "remainder" and value.dtype != torch.int8  # see `portable_state`
-        if in_pairs:
-            _check_tensor(what, value, torch.uint8, (*shape, 2))
-        elif name in fields:
-            _check_tensor(what, value, fields[name].dtype, fields[name].shape(shape, shape))
+        if (field := fields.get(name) or slot.fields.get(name)) is None:
+            tensors[name] = value  # the extension of another type of weight, which is dropped
+            continue
+        if in_pairs := name.endswith("remainder") and value.dtype != torch.int8:
+            _check_tensor(what, value, torch.uint8, (*field.shape(shape, shape), 2))
         else:
-            _check_tensor(what, value, torch.int8 if name == "remainder" else torch.float32, shape)
+            dtype = torch.int8 if name == "remainder" else field.dtype  # in either precision
+            _check_tensor(what, value, dtype, field.shape(shape, shape))
         try:
             local = slot.layout.local(value)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
         tensors[name] = local.contiguous().view(torch.int16).squeeze(-1) if in_pairs else local
-    return Loaded(slot, read_step(entry["step"], slot.name), tensors)
+    return Loaded(slot, read_step(entry["step"], slot.name), memo, tensors)
 
 
 def _check_tensor(what: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

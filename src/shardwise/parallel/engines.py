@@ -16,6 +16,7 @@ from shardwise.parallel.fsdp import apply_fsdp, check_dtypes
 from shardwise.parallel.internals import is_flattened, sharded_parameters
 from shardwise.parallel.launch import join_processes
 from shardwise.parallel.layout import Sharding, is_dtensor, split_state_of
+from shardwise.parallel.meta import note_unset_buffers
 from shardwise.parallel.ranks import on_every_rank, side_group
 from shardwise.parallel.residence import Residence
 from shardwise.parallel.structure import find_blocks
@@ -68,7 +69,8 @@ def shard(
     if mesh.size() == world_size():
         _require_one_model(model)
     if stage >= 2:
-        residence = None if params == "device" else Residence(model, device, path)
+        note_unset_buffers(model)
+        residence = None if params == "device" else Residence(model, device, mesh.shape[-1], path)
         apply_fsdp(
             model,
             chosen,
@@ -130,7 +132,7 @@ def _check_offload(stage: int, params: str, path: str | os.PathLike[str] | None)
             f"params={params!r} needs stage 2 or 3: at stage {stage}, DDP keeps every parameter "
             "on the device"
         )
-    if (params == "disk") != (path is not None):
+    if (params == "disk") != bool(path):
         raise ValueError("params='disk' needs a folder as path=, which nothing else takes")
 
 

@@ -95,18 +95,29 @@ class Shard:
             replace_tensor(self.param, self._wrap(local))
         self._inner._sharded_param_data = padded
 
-    def divert(self, fetch: Callable[[], Tensor], keep: Callable[[Tensor], Tensor]) -> None:
-        """`fetch` gives `padded` on the device. `keep` takes a new gradient to the host."""
+    def divert(self, fetch: Callable[[], Tensor], place_for_gradient: Callable[[], Tensor]) -> None:
+        """`fetch` gives `padded` on the device. The other gives as much memory on the host."""
         wrap = self._wrap
 
-        def to_sharded_dtensor(_: Any, grad: Tensor) -> Tensor:
-            return wrap(keep(grad))
+        def to_sharded_dtensor(inner: Any, grad: Tensor) -> Tensor:
+            # FSDP2 waits for this event when backward ends, but calls the hooks at once.
+            lags = grad.is_cuda and not inner.sharded_param._post_accumulate_grad_hooks
+            place = place_for_gradient()[: grad.numel()].view(grad.shape)
+            place.copy_(grad, non_blocking=lags)
+            if lags:
+                inner.grad_offload_event = torch.cuda.current_stream().record_event()
+            return wrap(place)
+
+        def adds_to_earlier(inner: Any) -> bool:
+            if adds := inner.sharded_param.grad is not None:
+                place_for_gradient()  # which readies that memory
+            return adds
 
         members = {
             "all_gather_inputs": property(lambda _: [fetch()]),
             "to_sharded_dtensor": to_sharded_dtensor,
             # FSDP2 then moves only a gradient that it must add to an earlier one.
-            "offload_to_cpu": property(lambda inner: inner.sharded_param.grad is not None),
+            "offload_to_cpu": property(adds_to_earlier),
         }
         self._inner.__class__ = type("DivertedParam", (type(self._inner),), members)
 

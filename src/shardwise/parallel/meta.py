@@ -8,17 +8,40 @@ from torch import Tensor, nn
 from shardwise.parallel.internals import replace_tensor, units_of
 from shardwise.parallel.residence import Residence
 
+_UNSET = "_shardwise_unset_buffers"
+_GUARD = "_shardwise_awaits_weights"
 
-def lacks_values(model: nn.Module) -> bool:
-    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+def note_unset_buffers(model: nn.Module) -> None:
+    """`to_empty` would make garbage of these, which could no longer be told from values."""
+    for module in model.modules():
+        if names := {name for name, b in module.named_buffers(recurse=False) if b.is_meta}:
+            setattr(module, _UNSET, names)
+
+
+def mark_loaded(model: nn.Module) -> None:
+    if guard := vars(model).pop(_GUARD, None):
+        guard.remove()
+
+
+def _refuse_forward(*_: object) -> None:
+    raise RuntimeError("this model has no weights, since loading them failed; load others first")
 
 
 @torch.no_grad()
 def materialize(model: nn.Module) -> None:
-    """Zeros, where each tensor belongs. Ties hold, and so do an optimizer's references."""
+    """Zeros for what is on the meta device, where it belongs; no forward until `mark_loaded`.
+
+    Ties hold, and so do an optimizer's references.
+    """
+    lacks_values = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    if not (lacks_values or any(_UNSET in vars(module) for module in model.modules())):
+        return
     units = units_of(model)
     device = units[0].device if units else torch.device("cpu")
     _compute_buffers(model, device)
+    if _GUARD not in vars(model):
+        setattr(model, _GUARD, model.register_forward_pre_hook(_refuse_forward, prepend=True))
     for residence in Residence.all_in(model):
         residence.materialize()
     for unit in units:
@@ -37,10 +60,11 @@ def _compute_buffers(model: nn.Module, device: torch.device) -> None:
 
     def visit(module: nn.Module, path: str, initialize: object) -> None:
         initialize = getattr(module, "_init_weights", initialize)  # as in Hugging Face's models
+        unset = vars(module).pop(_UNSET, ())
         unsaved = {
             name: buffer
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if buffer.is_meta and id(buffer) not in saved
+            if id(buffer) not in saved and (buffer.is_meta or (initialize and name in unset))
         }
         marks = {name: _unwritten(buffer, device) for name, buffer in unsaved.items()}
         for name, mark in marks.items():

@@ -16,7 +16,7 @@ from shardwise.parallel.internals import Shard, Unit
 from shardwise.parallel.prefetch import Prefetcher
 from shardwise.storage import paging
 from shardwise.storage.arena import Arena
-from shardwise.storage.disk import File
+from shardwise.storage.disk import File, require_space
 from shardwise.storage.extents import Extent, allocate
 from shardwise.storage.scratch import ScratchFolder
 
@@ -27,10 +27,17 @@ class Residence:
     """Files under `path`, or with no path host memory. A unit has one for each content."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, path: str | os.PathLike[str] | None
+        self,
+        model: nn.Module,
+        device: torch.device,
+        ranks: int,
+        path: str | os.PathLike[str] | None,
     ) -> None:
         self._device = device
         self._folder = None if path is None else ScratchFolder(path)
+        if self._folder:  # before the model is touched
+            whole = sum(param.nbytes * (1 + param.requires_grad) for param in model.parameters())
+            require_space(whole // ranks, self._folder, "offloaded weights and gradients")
         self._prefetcher = Prefetcher(device)
         self._units: list[Unit] = []
         self._weights: dict[Shard, tuple[Extent, int]] = {}  # with their addresses
@@ -50,7 +57,7 @@ class Residence:
             self._units.append(unit)
             for shard in unit.shards:
                 fetch = partial(self._prefetcher.fetch, unit, shard)
-                shard.divert(fetch, partial(self._keep_gradient, unit, shard))
+                shard.divert(fetch, partial(self._place_for_gradient, unit, shard))
             self._settle(unit)
 
     def materialize(self) -> None:
@@ -81,22 +88,23 @@ class Residence:
                 shard.move_to(home)
                 self._weights[shard] = extent, home.data_ptr()
                 self._gradients.pop(shard, None)
+            if self._folder:  # space is reserved now; memory waits until it is needed
+                self._house_gradients([shard for shard in strays if shard.param.requires_grad])
 
     def _is_at_home(self, shard: Shard) -> bool:
         return shard in self._weights and self._weights[shard][1] == shard.padded.data_ptr()
 
-    def _keep_gradient(self, unit: Unit, shard: Shard, grad: Tensor) -> Tensor:
+    def _place_for_gradient(self, unit: Unit, shard: Shard) -> Tensor:
         if shard not in self._gradients:
-            wanting = [
-                other
-                for other in unit.shards
-                if other is shard or (other.param.requires_grad and other not in self._gradients)
-            ]
-            for other, extent in zip(wanting, self._allocate(wanting, "gradients"), strict=True):
-                self._gradients[other] = extent, extent.tensor()
-        home = self._gradients[shard][1][: grad.numel()].view(grad.shape)
-        paging.fault_in(home, writing=True)
-        return home.copy_(grad)
+            self._house_gradients([s for s in unit.shards if s is shard or s.param.requires_grad])
+        _, place = self._gradients[shard]
+        paging.fault_in(place, writing=True)
+        return place
+
+    def _house_gradients(self, shards: Sequence[Shard]) -> None:
+        wanting = [shard for shard in shards if shard not in self._gradients]
+        for shard, extent in zip(wanting, self._allocate(wanting, "gradients"), strict=True):
+            self._gradients[shard] = extent, extent.tensor()
 
     def _allocate(self, shards: Sequence[Shard], content: str) -> list[Extent]:
         def open_home(nbytes: int) -> Arena | File:

@@ -6,6 +6,7 @@ collecting an object for each would cost more than updating it.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 from torch import Tensor
 
@@ -41,49 +42,59 @@ class Run(Batch):
         self.pieces: list[Piece] = []
         self.room = room
 
+    @property
+    def streams_state(self) -> bool:
+        return bool(self.pieces[0].far) and self.updates[0].uses_storage
+
 
 def _pack(batch: Batch) -> list[Run]:
-    """Runs that fit a chunk, and share a device, a tier and a block."""
+    """Runs that fit a chunk, and share a device, a tier, a block and their fields."""
     runs = []
-    filling: dict[object, Run] = {}
+    filling: tuple[dict[object, Run], ...] = ({}, {})
     for slot, grad, update in batch:
-        run = filling.get(slot.kind)
+        run = filling[update.uses_storage].get(slot.kind)
         for piece in slot.pieces:
             if run is None or piece.nbytes > run.room:
-                run = filling[slot.kind] = Run(chunk_bytes(slot.tier))
+                run = filling[update.uses_storage][slot.kind] = Run(chunk_bytes(slot.tier))
                 runs.append(run)
             run.add(slot, grad, update)
             run.pieces.append(piece)
             run.room -= piece.nbytes
     # Streamed runs first, so that the link is busy while the others are computed.
-    return sorted(runs, key=lambda run: (not run.slots[0].streamed, run.slots[0].priority))
+    return sorted(runs, key=lambda run: (not run.streams_state, run.slots[0].priority))
 
 
 def submit(
     batch: Batch,
     work: Callable[[Run, Staged], None],
-    transfers: Callable[[Slot, Piece, Tensor | None], Iterable[Transfer]],
+    transfers: Callable[[Slot, Piece, Tensor | None, Update], Iterable[Transfer]],
     priority: int | None = None,
 ) -> list[Job]:
-    """Start `work` on every piece. `transfers` says what to move, of what is out of reach."""
+    """Start `work` on every piece. `transfers` says what to move, of what may be out of reach."""
     jobs = []
     for run in _pack(batch):
-        first = run.slots[0]
+        first, streams_state = run.slots[0], run.streams_state
         engine = first.pipeline.engine
-        moves = engine.is_accelerator or first.streamed
-        moved = map(transfers, run.slots, run.pieces, run.grads) if moves else ()
+        moved: Iterable[Transfer] = ()
+        if engine.is_accelerator or streams_state:
+            moved = chain.from_iterable(
+                map(transfers, run.slots, run.pieces, run.grads, run.updates)
+            )
+        previous = {piece.last_job for piece in run.pieces}
+        if streams_state:
+            previous.update(piece.last_storing_job for piece in run.pieces)
         job = Job(
             engine,
             partial(work, run),
-            Staging(
-                t for some in moved for t in some if engine.is_accelerator or t.extent.is_on_disk
-            ),
+            Staging(t for t in moved if engine.is_accelerator or t.extent.is_on_disk),
             first.priority if priority is None else priority,
-            {piece.last_job for piece in run.pieces if piece.last_job},
+            filter(None, previous),
         )
         first.pipeline.submit(job)
         jobs.append(job)
         for slot, piece in zip(run.slots, run.pieces, strict=True):
             piece.last_job = job
+            if streams_state:
+                piece.last_storing_job = job
             slot.caller_must_wait = True
     return jobs

@@ -2,8 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,52 +10,26 @@ from torch import Tensor, nn
 
 from shardwise import kernels
 from shardwise.kernels import lanes
-from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.kernels.threads import set_thread_count
 from shardwise.parallel.launch import thread_share
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import find_blocks, own_parameters, parameter_names
 from shardwise.schedule.failure import Failure
-from shardwise.schedule.fields import Field, extension_field, row_width, rule_fields
+from shardwise.schedule.fields import row_width
 from shardwise.schedule.homes import Homes, ring_bytes
 from shardwise.schedule.pipeline import Pipeline
-from shardwise.schedule.rule import Rule
+from shardwise.schedule.requests import GRAD_SUM, Request
+from shardwise.schedule.rule import Rule, Weight
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.slots import Slot
 from shardwise.storage import paging
 from shardwise.storage.host import require_host_memory
-from shardwise.storage.policy import TIERS, Tier
+from shardwise.storage.policy import TIERS
 
 Groups = Sequence[dict[str, Any]]
 Position = tuple[int, int]  # of a group, and of a parameter in it
 
-_GRAD_SUM = "grad_sum"
 _HOST = torch.device("cpu")
-
-
-@dataclass
-class _Request:
-    """A parameter that needs a slot."""
-
-    param: Tensor
-    name: str
-    layout: Layout
-    priority: int
-    state: dict[str, Field]
-    grad_sum: dict[str, Field]
-    replaces: Slot | None
-    tier: Tier = "device"
-
-    def sizes(self, fields: Mapping[str, Field]) -> dict[str, tuple[int, torch.dtype]]:
-        rows = self.layout.local_shape.numel() // row_width(self.layout.shape)
-        return {name: (rows * field.columns, field.dtype) for name, field in fields.items()}
-
-    def nbytes(self, fields: Mapping[str, Field]) -> int:
-        return sum(numel * dtype.itemsize for numel, dtype in self.sizes(fields).values())
-
-    def sizes_on(self, tier: Tier) -> dict[str, tuple[int, torch.dtype]]:
-        state = self.state if tier == self.tier else {}
-        return self.sizes(state | self.grad_sum if tier == "cpu" else state)
 
 
 def _is_trained(param: Tensor) -> bool:
@@ -74,8 +47,8 @@ def _address(param: Tensor, layout: Layout) -> int:
     return local.data_ptr() if local.numel() and not local.is_meta else id(param)
 
 
-def _state_bytes(slot: Slot) -> int:
-    return sum(extent.nbytes for extent in slot.extents.values())
+def _stored_bytes(slot: Slot) -> int:
+    return sum(slot.extents[name].nbytes for name, f in slot.fields.items() if f.home == "storage")
 
 
 class Binding:
@@ -88,8 +61,19 @@ class Binding:
         self.pipelines: dict[torch.device, Pipeline] = {}
         self.slots: dict[int, Slot] = {}  # by the `id` of the parameter
         self._at_position: dict[Position, Slot] = {}
+        self._fixed_options: list[dict[str, Any]] = []  # by group
+
+    def require_same_shapes(self, groups: Groups) -> None:
+        for index, (bound, group) in enumerate(zip(self._fixed_options, groups, strict=False)):
+            for name, value in bound.items():
+                if group[name] != value:
+                    raise ValueError(
+                        f"{name} shapes the state of group {index}, which was made for {value}; "
+                        f"for {group[name]}, build the optimizer with that value"
+                    )
 
     def is_current(self, groups: Groups) -> bool:
+        self.require_same_shapes(groups)
         found = 0
         for index, group in enumerate(groups):
             for param in group["params"]:
@@ -106,19 +90,20 @@ class Binding:
         kept, requests = self._survey(groups)
         memory: dict[str, int] = dict.fromkeys(TIERS, 0)
         for slot in kept:
-            memory[slot.tier] += _state_bytes(slot)
+            for name, extent in slot.extents.items():
+                memory[slot.tiers[name]] += extent.nbytes
             memory["cpu"] += slot.grad_sum.nbytes if slot.grad_sum else 0
-        for request in requests:
-            memory[request.tier] += request.nbytes(request.state)
-            memory["cpu"] += request.nbytes(request.grad_sum)
+        for tier in TIERS:
+            memory[tier] += sum(request.bytes_on(tier) for request in requests)
         return memory
 
     def refresh(self, groups: Groups, also: Collection[int]) -> None:
         """Bind every trained parameter, while no job is pending. An error loses no state."""
+        self.require_same_shapes(groups)
         kept, requests = self._survey(groups, also)
         self._check(requests)
         set_thread_count(thread_share())
-        by_device: dict[torch.device, list[_Request]] = defaultdict(list)
+        by_device: dict[torch.device, list[Request]] = defaultdict(list)
         for request in requests:
             by_device[request.layout.local(request.param).device].append(request)
         created = [slot for item in by_device.items() for slot in self._create(*item)]
@@ -132,16 +117,23 @@ class Binding:
         }
         for (group, _), slot in self._at_position.items():
             slot.group = group
+        self._fixed_options = [{name: g[name] for name in self._rule.fixed_options} for g in groups]
 
     def _survey(
         self, groups: Groups, also: Collection[int] = ()
-    ) -> tuple[list[Slot], list[_Request]]:
+    ) -> tuple[list[Slot], list[Request]]:
         """The slots that still suit their parameters, and requests in the order of a forward."""
         names = parameter_names(self._model) if self._model is not None else {}
         priorities = self._priorities()
         present = {id(param) for _, param in _positions(groups)}
         kept, requests, seen = [], [], set()
-        for (group, index), param in _positions(groups):
+        weights = [
+            Weight(param.shape, row_width(param.shape), param.dtype, groups[group])
+            for (group, _), param in _positions(groups)
+        ]
+        for ((group, index), param), needs in zip(
+            _positions(groups), self._rule.needs(weights), strict=True
+        ):
             slot = self.slots.get(id(param))
             if slot is None and not _is_trained(param) and id(param) not in also:
                 continue
@@ -164,12 +156,20 @@ class Binding:
             elif slot.layout == layout and slot.follow_parameter():
                 kept.append(slot)
                 continue
-            requests.append(self._request(param, name, layout, priorities.get(id(param), 0), slot))
+            priority = priorities.get(id(param), 0)
+            requests.append(
+                Request(
+                    param, name, layout, needs, self._settings, priority=priority, replaces=slot
+                )
+            )
 
         requests.sort(key=lambda request: request.priority)
         tiers = self._settings.storage.assign_tiers(
-            [request.nbytes(request.state) for request in requests],
-            {tier: sum(_state_bytes(slot) for slot in kept if slot.tier == tier) for tier in TIERS},
+            [request.stored_bytes for request in requests],
+            {
+                tier: sum(_stored_bytes(slot) for slot in kept if slot.tier == tier)
+                for tier in TIERS
+            },
         )
         for request, tier in zip(requests, tiers, strict=True):
             request.tier = tier
@@ -191,23 +191,7 @@ class Binding:
                 priorities[id(param)] = min(number, priorities.get(id(param), number))
         return priorities
 
-    def _request(
-        self, param: Tensor, name: str, layout: Layout, priority: int, replaces: Slot | None
-    ) -> _Request:
-        if param.dtype not in WEIGHT_DTYPES:
-            raise TypeError(
-                f"{name} is {param.dtype}; shardwise trains fp32, bf16 and fp16 weights"
-            )
-        shape, precision = layout.shape, self._settings.storage.precision
-        state = rule_fields(self._rule, shape, precision)
-        state |= extension_field(shape, param.dtype, precision)
-        offloads, grad_dtype = self._settings.offload_grads, self._settings.grad_dtype
-        grad_sum = (
-            {_GRAD_SUM: Field(grad_dtype or param.dtype, row_width(shape))} if offloads else {}
-        )
-        return _Request(param, name, layout, priority, state, grad_sum, replaces)
-
-    def _check(self, requests: Sequence[_Request]) -> None:
+    def _check(self, requests: Sequence[Request]) -> None:
         host_bytes = 0
         for request in requests:
             local, old = request.layout.local(request.param), request.replaces
@@ -222,12 +206,11 @@ class Binding:
                     f"{request.name} was resized or resharded after training began, so its state "
                     "no longer fits; build a new optimizer"
                 )
-            if request.tier == "cpu" or (request.tier, local.device) == ("device", _HOST):
-                host_bytes += request.nbytes(request.state)
-            host_bytes += request.nbytes(request.grad_sum)
+            host_bytes += request.bytes_on("cpu")
+            host_bytes += request.bytes_on("device") if local.device == _HOST else 0
         require_host_memory(host_bytes, "optimizer state")
 
-    def _create(self, device: torch.device, requests: Sequence[_Request]) -> Iterator[Slot]:
+    def _create(self, device: torch.device, requests: Sequence[Request]) -> Iterator[Slot]:
         kernels.backend_for(device)  # so that any warning is raised here, and not on a worker
         if device not in self.pipelines:
             self.pipelines[device] = Pipeline(lanes.engine_for(device), self.failure)
@@ -237,15 +220,17 @@ class Binding:
         )
         for index, request in enumerate(requests):
             extents = near[index] | on_host[index] | on_disk[index]
-            grad_sum = extents.pop(_GRAD_SUM, None)
+            grad_sum = extents.pop(GRAD_SUM, None)
             slot = Slot(
                 request.param,
                 request.name,
                 request.layout,
                 priority=request.priority,
                 pipeline=self.pipelines[device],
+                needs=request.needs,
                 tier=request.tier,
-                fields=request.state,
+                fields=request.fields,
+                tiers={name: request.tier_of(field) for name, field in request.fields.items()},
                 extents=extents,
                 grad_sum=grad_sum,
             )
@@ -255,7 +240,7 @@ class Binding:
 
 
 def _carry_over(old: Slot, new: Slot) -> None:
-    new.step = old.step
+    new.set_progress(old.step, old.memo)
     before = old.state()
     for name, tensor in new.state().items():
         if name in before:

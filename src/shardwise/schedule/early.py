@@ -18,7 +18,7 @@ class EarlyUpdates:
         self._rule = rule
         self.options: Sequence[Options] = ()  # each group's, when the first gradient came
         self.slots: set[Slot] = set()  # whose gradients for this step are final
-        self._guards: dict[Slot, Tensor] = {}
+        self._started = Batch()
         self._waiting: deque[tuple[Batch, int]] = deque()
         self._waiting_bytes = 0
 
@@ -41,13 +41,18 @@ class EarlyUpdates:
         phases.measure(self._rule, batch, norm=False, guards=True)
         phases.apply(self._rule, batch)
         for slot, _, update in batch:
-            assert update.guard is not None
             slot.has_grad_sum = False
-            self._guards[slot] = update.guard
+            self._started.add(slot, None, update)
 
-    def settle(self) -> tuple[Tensor, list[Slot], list[Slot]]:
-        """The sum of all squares, the slots that were updated, and those that were left alone."""
-        squares = phases.to_host(list(self._guards.values()))
-        finite = dict(zip(self._guards, squares.isfinite().tolist(), strict=True))
-        updated = [slot for slot in finite if finite[slot]]
-        return squares.sum(), updated, [slot for slot in finite if not finite[slot]]
+    def settle(self) -> tuple[Tensor, Batch, list[Slot]]:
+        """The sum of all squares, the updates that were made, and the slots left alone."""
+        guards = [update.guard for update in self._started.updates if update.guard is not None]
+        squares, updated, skipped = phases.to_host(guards), Batch(), []
+        for (slot, _, update), finite in zip(
+            self._started, squares.isfinite().tolist(), strict=True
+        ):
+            if finite:
+                updated.add(slot, None, update)
+            else:
+                skipped.append(slot)
+        return squares.sum(), updated, skipped

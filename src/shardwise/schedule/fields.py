@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 
 from shardwise.kernels.codes import groups_in
-from shardwise.schedule.rule import Rule, coded_names
+from shardwise.schedule.hot import hot_name
+from shardwise.schedule.rule import Home, Needs, State, coded_names
 from shardwise.storage.policy import Precision
 
 #: The name and type of the state that completes a weight's fp32 master.
 EXTENSIONS = {torch.bfloat16: ("remainder", torch.int16), torch.float16: ("master", torch.float32)}
+EXTENSION_NAMES = {form for name, _ in EXTENSIONS.values() for form in (name, hot_name(name))}
 
 # These say what a row is and which tensors are coded, and so are part of the checkpoint format.
 WIDEST_ROW = 1 << 16
@@ -22,6 +24,7 @@ _LEAST_CODED_ELEMENTS = 4096
 class Field(NamedTuple):
     dtype: torch.dtype
     columns: int
+    home: Home
 
     def shape(self, weight_shape: tuple[int, ...], logical: torch.Size) -> tuple[int, ...]:
         """For some or all of the rows of a weight whose whole shape is `logical`."""
@@ -42,42 +45,51 @@ def row_width(shape: torch.Size) -> int:
     return max(1, math.prod(shape[_row_dims(shape) :]))
 
 
-def is_coded(shape: torch.Size, precision: Precision) -> bool:
+def _is_coded(needs: Needs, shape: torch.Size, precision: Precision) -> bool:
     """Small, narrow and 1-D tensors stay exact: they cost little, and are the most sensitive."""
     return (
         precision == "compact"
         and shape.numel() >= _LEAST_CODED_ELEMENTS
         and row_width(shape) in CODED_WIDTHS
+        and needs.hot_columns < row_width(shape)
     )
 
 
-def rule_fields(rule: Rule, shape: torch.Size, precision: Precision) -> dict[str, Field]:
+def _state_fields(needs: Needs, shape: torch.Size, precision: Precision) -> dict[str, Field]:
     width, fields = row_width(shape), {}
-    for name, dtype in rule.state.items():
-        if name in rule.codes and is_coded(shape, precision):
+    for name, state in needs.state.items():
+        if state.codes and _is_coded(needs, shape, precision):
             codes, scales = coded_names(name)
-            fields[codes] = Field(rule.codes[name], width)
-            fields[scales] = Field(torch.float32, groups_in(width))
+            fields[codes] = Field(state.codes, width, state.home)
+            fields[scales] = Field(torch.float32, groups_in(width), state.home)
         else:
-            fields[name] = Field(dtype, width)
+            fields[name] = Field(state.dtype, width, state.home)
+        if state.home == "storage" and 0 < needs.hot_columns < width:
+            fields[hot_name(name)] = Field(state.dtype, needs.hot_columns, "device")
     return fields
 
 
-def extension_field(
-    shape: torch.Size, weight_dtype: torch.dtype, precision: Precision
+def fields_of(
+    needs: Needs, shape: torch.Size, weight_dtype: torch.dtype, precision: Precision
 ) -> dict[str, Field]:
-    if weight_dtype not in EXTENSIONS:
-        return {}
-    name, dtype = EXTENSIONS[weight_dtype]
-    if dtype == torch.int16 and is_coded(shape, precision):
-        dtype = torch.int8
-    return {name: Field(dtype, row_width(shape))}
+    """The rule's state, and the weight's extension."""
+    state = dict(needs.state)
+    if weight_dtype in EXTENSIONS:
+        name, dtype = EXTENSIONS[weight_dtype]
+        state[name] = State(dtype)
+    fields = _state_fields(needs._replace(state=state), shape, precision)
+    if "remainder" in fields and _is_coded(needs, shape, precision):
+        fields["remainder"] = fields["remainder"]._replace(dtype=torch.int8)
+    if needs.hot_columns == row_width(shape):
+        return {name: field._replace(home="device") for name, field in fields.items()}
+    return fields
 
 
-def saved_fields(rule: Rule, shape: torch.Size, found: Collection[str]) -> dict[str, Field]:
+def saved_fields(needs: Needs, shape: torch.Size, found: Collection[str]) -> dict[str, Field]:
     """The fields of state that was saved under the names `found`, in either precision."""
-    exact, compact = (rule_fields(rule, shape, precision) for precision in ("exact", "compact"))
+    exact, compact = (_state_fields(needs, shape, each) for each in ("exact", "compact"))
+    names = set(found) - EXTENSION_NAMES
     for fields in (exact, compact):
-        if set(found) == {"step", *fields}:
+        if names == {"step", *needs.memo, *fields}:
             return fields
-    raise ValueError(f"has {sorted(found)}, not {sorted({'step', *exact})}")
+    raise ValueError(f"has {sorted(names)}, not {sorted({'step', *needs.memo, *exact})}")

@@ -79,7 +79,7 @@ class Gates:
     def _hold(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
             slot.hold_caller()
-        self._failure.check()
+        self._failure.check_model()
 
     def _after_forward(self, *_: Any) -> None:
         # The loss may read weights, and backward may reuse the memory of the last gradients.
@@ -91,11 +91,11 @@ class Gates:
 
     def _before_reading(self, module: nn.Module, *_: Any) -> None:
         self._before_writing(module)
-        self._failure.check()
+        self._failure.check_model()
 
     def _before_all_gather(self, params: Collection[Tensor]) -> None:
         # FSDP2 gathers on streams of its own, which do not follow the caller's.
         for param in params:
             if slot := self._slots.get(id(param)):
                 slot.wait_for_weights()
-        self._failure.check()
+        self._failure.check_model()

@@ -53,7 +53,8 @@ def ring_bytes(pipeline: Pipeline, bound: Sequence[Slot]) -> tuple[int, int]:
         chunk = max((chunk_bytes(slot.tier) for slot in slots), default=0)
         return min(sum(sizes), max(chunks * chunk, 2 * max(sizes, default=0)))
 
-    moved = [s for s in bound if s.pipeline is pipeline and (s.streamed or s.grad_sum)]
+    own = (slot for slot in bound if slot.pipeline is pipeline)
+    moved = [slot for slot in own if slot.grad_sum or any(piece.far for piece in slot.pieces)]
     return (
         size(moved, _RING_CHUNKS) if pipeline.engine.is_accelerator else 0,
         size([slot for slot in moved if slot.tier == "disk"], _DISK_RING_CHUNKS),

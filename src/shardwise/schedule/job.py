@@ -30,11 +30,7 @@ class Job:
         # Set before `issued`, unless the pipeline has failed.
         self.computed: Event | None = None
         self.downloaded: Event | None = None
-        # To the disk: those of earlier jobs that were unfinished, and then any of its own.
-        self.writes: list[Event] = list(
-            {write for job in self.previous for write in job.writes if not write.query()}
-        )
-        self.is_spooled = False
+        self.written: Event | None = None  # set on submission, if it goes through the spool
         self._holds_caller = False
 
     def hold_caller(self) -> None:
@@ -57,8 +53,8 @@ class Job:
 
     def wait_for_state(self) -> None:
         self.wait_for_download()
-        for write in self.writes:
-            write.synchronize()
+        if self.written:
+            self.written.synchronize()
 
     def mark_issued(self) -> None:
         self.work, self.previous = None, []

@@ -14,7 +14,7 @@ from shardwise.parallel.layout import Sharding
 from shardwise.schedule.batch import Batch, Run, Staged, submit
 from shardwise.schedule.job import Job
 from shardwise.schedule.pipeline import Pipeline
-from shardwise.schedule.rule import Chunk, Rule
+from shardwise.schedule.rule import Chunk, Rule, Update
 from shardwise.schedule.slots import Piece, Slot, as_rows
 from shardwise.schedule.staging import Transfer
 from shardwise.storage import paging
@@ -28,10 +28,10 @@ def offload(batch: Batch) -> list[Job]:
     moving = Batch()
     for slot, grad, update in batch:
         if grad is not None:
-            moving.add(slot, grad, update)
+            moving.add(slot, grad, replace(update, uses_storage=False))
     adding = frozenset(slot for slot in moving.slots if slot.has_grad_sum)
 
-    def transfers(slot: Slot, piece: Piece, _: Tensor | None) -> Iterable[Transfer]:
+    def transfers(slot: Slot, piece: Piece, *_: object) -> Iterable[Transfer]:
         assert piece.grad_sum
         yield Transfer(piece.grad_sum, upload=slot in adding, download=True)
 
@@ -58,11 +58,11 @@ def measure(rule: Rule, batch: Batch, *, norm: bool, guards: bool) -> Tensor | N
         _measure_squares(batch)
     partials: list[tuple[Tensor, Sharding | None]] = []
     measured = []
-    if type(rule).measure is not Rule.measure:
-        for index, (slot, grad, update) in enumerate(batch):
-            if (sums := rule.measure(_whole_gradient(slot, grad), update)) is not None:
-                partials.append((sums.double(), slot.layout.sharding))
-                measured.append(index)
+    for index, (slot, grad, update) in enumerate(batch):
+        if rule.measures(update):
+            sums = rule.measure(_whole_gradient(slot, grad), update)
+            partials.append((sums.double(), slot.layout.sharding))
+            measured.append(index)
     if guards:
         partials += [(slot.squares.sum(), slot.layout.sharding) for slot in batch.slots]
     elif norm:
@@ -81,36 +81,39 @@ def measure(rule: Rule, batch: Batch, *, norm: bool, guards: bool) -> Tensor | N
 
 
 def apply(rule: Rule, batch: Batch, grad_scale: float = 1.0) -> None:
-    """Start the updates. Each slot then knows what to wait for."""
+    """Decide, and start the updates. Each slot then knows what to wait for."""
+    batch.updates = rule.decide(batch.updates, grad_scale)
+    start(rule, batch, grad_scale, with_gradients=True)
 
-    def transfers(slot: Slot, piece: Piece, grad: Tensor | None) -> Iterable[Transfer]:
-        if slot.streamed:
-            yield from (Transfer(extent, True, True) for extent in piece.extents.values())
-        if grad is None and piece.grad_sum:
+
+def start(rule: Rule, batch: Batch, grad_scale: float, *, with_gradients: bool) -> None:
+    def transfers(
+        slot: Slot, piece: Piece, grad: Tensor | None, update: Update
+    ) -> Iterable[Transfer]:
+        for name, extent in piece.far.items():
+            if update.uses_storage or slot.fields[name].home != "storage":
+                yield Transfer(extent, upload=True, download=True)
+        if with_gradients and grad is None and piece.grad_sum:
             yield Transfer(piece.grad_sum, upload=True, download=False)
 
     def update(run: Run, staged: Staged) -> None:
-        states = [
-            {name: as_rows(staged[extent], piece.shape) for name, extent in piece.extents.items()}
-            if piece.state is None
-            else piece.state
-            for piece in run.pieces
-        ]
-        weights = [piece.weight for piece in run.pieces]
+        first, pieces = run.pieces[0], run.pieces
+        state = {name: [piece.near[name] for piece in pieces] for name in first.near}
+        for name in (name for name, extent in first.far.items() if extent in staged):
+            state[name] = [as_rows(staged[piece.far[name]], piece.shape) for piece in pieces]
+        extensions: Sequence[Tensor | None] = [None] * len(pieces)
+        extensions = state.get(run.slots[0].extension or "", extensions)
+        weights = [piece.weight for piece in pieces]
         strided = [index for index, slot in enumerate(run.slots) if not slot.is_contiguous]
         for index in strided:
-            weights[index] = weights[index].contiguous().view(run.pieces[index].shape)
-        extensions = [
-            state[slot.extension] if slot.extension else None
-            for slot, state in zip(run.slots, states, strict=True)
-        ]
-        state = {name: [state[name] for state in states] for name in run.slots[0].state_names}
-        grads = _gradients(run, staged)
-        for slot, weight, grad in zip(run.slots, weights, grads, strict=True):
+            weights[index] = weights[index].contiguous().view(pieces[index].shape)
+        grads = _gradients(run, staged) if with_gradients else []
+        for index, slot in enumerate(run.slots):
             if slot.is_mapped:
-                paging.fault_in(weight, writing=True)
-                paging.fault_in(grad)
-        origins = [piece.origin for piece in run.pieces]
+                paging.fault_in(weights[index], writing=True)
+                for grad in grads[index : index + 1]:
+                    paging.fault_in(grad)
+        origins = [piece.origin for piece in pieces]
         rule.apply(Chunk(weights, extensions, grads, state, origins, run.updates, grad_scale))
         for index in strided:
             original = run.pieces[index].weight
@@ -150,6 +153,7 @@ def _whole_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
         assert slot.grad_sum
         slot.wait_for_state()
         grad = slot.grad_sum.tensor().to(slot.device)
+    paging.fault_in(grad)
     return grad.view(slot.rows_shape(grad.numel()))
 
 

@@ -2,23 +2,57 @@
 
 An update has three phases. The rule *measures* partial sums on the rows that this process has; the
 scheduler *reduces* them over all rows, batched over the parameters; the rule *applies* the update.
+
+*State* has values for each weight, and is sharded with them. A *memo* is what little belongs to a
+parameter as a whole, such as counters, and every rank has all of it. A memo is never changed: a
+step makes a new one, which counts only if the step does.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 Options = Mapping[str, Any]
+Memo = Mapping[str, Any]  # of ints, floats and tensors, which keep their types and shapes
+#: "storage" is the tier that the user chose; "gradients" is wherever those are kept.
+Home = Literal["storage", "device", "gradients"]
+
+NO_MEMO: Memo = MappingProxyType({})
 
 
 def coded_names(name: str) -> tuple[str, str]:
     """What compact state has in the place of `name`: see `kernels.codes`."""
     return f"{name}_codes", f"{name}_scales"
+
+
+class State(NamedTuple):
+    """One value for each weight, which starts at zero."""
+
+    dtype: torch.dtype
+    codes: torch.dtype | None = None  # their type, if `apply` can also take it in 8 bits
+    home: Home = "storage"
+
+
+class Weight(NamedTuple):
+    """A logical tensor, seen as rows of `width` values."""
+
+    shape: torch.Size
+    width: int
+    dtype: torch.dtype
+    options: Options
+
+
+class Needs(NamedTuple):
+    state: Mapping[str, State]
+    memo: Memo = NO_MEMO  # before the first step
+    #: Of the state in storage, and of the masters, so many columns stay on the device, exact. If
+    #: that is all of them, nothing is stored; otherwise see `schedule.hot`.
+    hot_columns: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +61,15 @@ class Update:
 
     options: Options  # the group's hyperparameters
     step: int  # counted from 1, for this parameter
+    memo: Memo  # as it was before the step
     sums: Tensor | None = None  # what `measure` returned, summed over the logical tensor
     guard: Tensor | None = None  # one fp64 value; `apply` must write nothing unless it is finite
+    # From `decide`:
+    next_memo: Memo | None = None
+    uses_storage: bool = (
+        True  # if not, `apply` goes without the state and extensions that are there
+    )
+    plan: Any = None  # for the rule's own use
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +88,22 @@ class Chunk:
     updates: Sequence[Update]
     grad_scale: float  # from clipping; neither gradients nor sums have been multiplied by it
 
+    def only(self, indices: Sequence[int]) -> "Chunk":
+        def pick(values: Sequence[Any]) -> list[Any]:
+            return [values[index] for index in indices] if values else []
+
+        tensors = pick(self.weights), pick(self.extensions), pick(self.grads)
+        state = {name: pick(values) for name, values in self.state.items()}
+        return Chunk(*tensors, state, pick(self.origins), pick(self.updates), self.grad_scale)
+
 
 class Rule(ABC):
     """An algorithm, written on plain tensors."""
 
-    #: State with one value for each weight, which starts at zero.
-    state: Mapping[str, torch.dtype]
+    state: Mapping[str, State]
 
-    #: The state that `apply` can also take in 8 bits, with the type of its codes.
-    codes: Mapping[str, torch.dtype] = MappingProxyType({})
+    #: Options that shape the state, and so cannot change once it exists.
+    fixed_options: tuple[str, ...] = ()
 
     #: Options of torch's own version of the algorithm, with the values that this one stands for.
     #: Checkpoints hold them, so that torch's optimizer can resume from ours.
@@ -65,9 +113,20 @@ class Rule(ABC):
     def check(self, options: Options) -> None:
         """Raise `ValueError` for hyperparameters that make no sense."""
 
-    def measure(self, grad: Tensor, update: Update) -> Tensor | None:
+    def needs(self, weights: Sequence[Weight]) -> Sequence[Needs]:
+        """For each of the optimizer's parameters, frozen ones too, in the order of its groups."""
+        return [Needs(self.state)] * len(weights)
+
+    def measures(self, update: Update) -> bool:
+        return False
+
+    def measure(self, grad: Tensor, update: Update) -> Tensor:
         """Sums over the rows of `grad`, which may be none. Their shape must not depend on that."""
-        return None
+        raise NotImplementedError
+
+    def decide(self, updates: list[Update], grad_scale: float) -> list[Update]:
+        """Between reducing and applying: the choices that hold for all of a parameter's rows."""
+        return updates
 
     @abstractmethod
     def apply(self, chunk: Chunk) -> None:

@@ -16,14 +16,16 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.kernels.threads import THREAD_PREFIX
 from shardwise.parallel.fsdp import drop_stale_copies
+from shardwise.parallel.structure import unwrap
 from shardwise.schedule import phases, slots
 from shardwise.schedule.batch import Batch
 from shardwise.schedule.binding import Binding, Groups
 from shardwise.schedule.early import EarlyUpdates
 from shardwise.schedule.gates import Gates
+from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.intake import Intake, evict_intakes
 from shardwise.schedule.job import Job
-from shardwise.schedule.rule import Options, Rule, Update
+from shardwise.schedule.rule import NO_MEMO, Options, Rule, Update
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.sharing import Sharing
 from shardwise.schedule.slots import Slot
@@ -73,6 +75,9 @@ class Scheduler:
     def is_mid_step(self) -> bool:
         return bool(self._early.slots)
 
+    def require_same_shapes(self, groups: Groups) -> None:
+        self._binding.require_same_shapes(groups)
+
     def memory(self) -> dict[str, int]:
         return self._binding.memory(self._groups())
 
@@ -102,6 +107,7 @@ class Scheduler:
     def before_forward(self) -> None:
         if self._gates and self.model is not None:
             self._gates.enter(self.model)
+        self._failure.check_model()
 
     def step(self, *, only_if_nonzero: bool = False) -> None:
         """With `only_if_nonzero`, gradients that are all zero make no step."""
@@ -121,9 +127,7 @@ class Scheduler:
         update = self._update_guarded if self.settings.overlap == "backward" else self._update
         updated, trouble = update(batch)
         with self._updating():
-            for slot in updated:
-                slot.step += 1
-            self._sharing.start(updated)
+            self._commit(updated)
             self._release_gradients(batch)
         self._wait_unless_gated()
 
@@ -134,6 +138,21 @@ class Scheduler:
                 f"{changed} changed between backward and step(), but overlap='backward' had "
                 "already made this step with the old value; change it after step()"
             )
+
+    def revise(self, decide: Callable[[Update], Update | None]) -> None:
+        """Between steps: apply the updates that `decide` makes, with no gradients, and wait."""
+        self.require_whole_step()
+        options, batch = self._read_options(), Batch()
+        for slot in (
+            s for g in self._groups() for p in g["params"] if (s := self.slots.get(id(p)))
+        ):
+            if update := decide(Update(options[slot.group], slot.step, slot.memo)):
+                batch.add(slot, None, update)
+        with self._updating():
+            phases.start(self.rule, batch, 1.0, with_gradients=False)
+            self._commit(batch)
+            self.drain()
+        self._failure.check()
 
     def drop_offloaded_gradients(self) -> None:
         if self.settings.offload_grads:
@@ -187,6 +206,7 @@ class Scheduler:
         while self._hooks:
             self._hooks.pop().remove()
         evict_intakes(self.slots)
+        self._failure.watch(self.slots)
         if self.model is None:
             return
         drop_stale_copies(self.model)
@@ -203,6 +223,9 @@ class Scheduler:
         if self.settings.needs_model:
             self._gates = Gates(self.model, self.slots, self._failure)
             self._hooks += self._gates.handles
+        else:
+            refuse = WeakHook(self._failure.check_model)
+            self._hooks.append(unwrap(self.model).register_state_dict_pre_hook(refuse))
 
     def _read_options(self) -> list[Options]:
         """A copy, because the user may change a group while its update is still running."""
@@ -219,12 +242,12 @@ class Scheduler:
         """The gradients that backward left in `.grad` or on the host. Bad ones change nothing."""
         batch, by_id = Batch(), self.slots
         for group, group_options in zip(self._groups(), options, strict=False):
-            update = Update(group_options, 1)
+            update = Update(group_options, 1, NO_MEMO)
             for param in group["params"]:
                 slot, grad = by_id.get(id(param)), param.grad
                 if slot and (grad is not None or slot.has_grad_sum):
-                    if update.step != slot.step + 1:
-                        update = Update(group_options, slot.step + 1)
+                    if update.step != slot.step + 1 or slot.memo or update.memo:
+                        update = Update(group_options, slot.step + 1, slot.memo)
                     batch.add(slot, None if grad is None else self._accept(slot, grad), update)
         if self.settings.offload_grads:
             self._offload(batch)
@@ -255,7 +278,7 @@ class Scheduler:
                     raise RuntimeError(f"{slot.name} was converted between forward and backward")
                 local = self._accept(slot, grad)
                 options = early.options[slot.group] if updates_now else {}
-                batch.add(slot, local, Update(options, slot.step + 1))
+                batch.add(slot, local, Update(options, slot.step + 1, slot.memo))
             if offloads:
                 self._offload(batch)
             if updates_now:
@@ -273,21 +296,21 @@ class Scheduler:
         ):
             self._offloading.popleft().wait_for_state()
 
-    def _update(self, batch: Batch) -> tuple[list[Slot], str | None]:
-        """Returns the slots whose updates have started, and a warning if some were skipped."""
+    def _update(self, batch: Batch) -> tuple[Batch, str | None]:
+        """Returns the updates that have started, and a warning if some were skipped."""
         limit, grad_scale = self.settings.max_grad_norm, 1.0
         squares = phases.measure(self.rule, batch, norm=limit is not None, guards=False)
         self._failure.check()
         if limit is not None and squares is not None:
             self.grad_norm = squares.sqrt().float()
             if not math.isfinite(norm := self.grad_norm.item()):
-                return [], f"the gradient norm is {norm}, so this step was skipped"
+                return Batch(), f"the gradient norm is {norm}, so this step was skipped"
             grad_scale = min(1.0, limit / (norm + _CLIP_EPS))
         with self._updating():
             phases.apply(self.rule, batch, grad_scale)
-        return batch.slots, None
+        return batch, None
 
-    def _update_guarded(self, batch: Batch) -> tuple[list[Slot], str | None]:
+    def _update_guarded(self, batch: Batch) -> tuple[Batch, str | None]:
         """The same, for what backward has started and what it left."""
         with self._updating():
             early, self._early = self._early, EarlyUpdates(self.rule)
@@ -297,6 +320,11 @@ class Scheduler:
         names = ", ".join(slot.name for slot in skipped[:3])
         names += f" and {len(skipped) - 3} more" if skipped[3:] else ""
         return updated, names and f"the gradient of {names} is not finite, so it was not updated"
+
+    def _commit(self, updated: Batch) -> None:
+        for slot, _, update in updated:
+            slot.step, slot.memo = update.step, update.next_memo or update.memo
+        self._sharing.start(updated.slots)
 
     def _release_gradients(self, batch: Batch) -> None:
         self.drop_offloaded_gradients()

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.lanes import Event
-from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.kernels.master import WEIGHT_DTYPES, convert_remainder
 from shardwise.parallel.layout import Layout
-from shardwise.schedule.fields import EXTENSIONS, WIDEST_ROW, Field, row_width
+from shardwise.schedule.fields import EXTENSION_NAMES, EXTENSIONS, WIDEST_ROW, Field, row_width
+from shardwise.schedule.hot import HotColumns, columns_in, hot_name
 from shardwise.schedule.job import Job
+from shardwise.schedule.memos import memo_on
 from shardwise.schedule.pipeline import Pipeline
+from shardwise.schedule.rule import Memo, Needs
 from shardwise.storage import paging
 from shardwise.storage.arena import aligned
 from shardwise.storage.extents import Extent
@@ -58,12 +61,14 @@ class Piece:
     shape: tuple[int, ...]
     is_whole: bool  # the local tensor, in its own shape
     weight: Tensor  # of that shape, or the whole local tensor if that is not contiguous
-    extents: dict[str, Extent]
-    state: dict[str, Tensor] | None  # None if it must be streamed
+    near: dict[str, Tensor]  # the state that the device can reach
+    far: dict[str, Extent]  # and the rest, which must be streamed
     grad_sum: Extent | None
     squares: Tensor
     nbytes: int  # the most that staging it can take
     last_job: Job | None = None
+    # A job that leaves the storage alone does not wait until this one has put the state back.
+    last_storing_job: Job | None = None
 
 
 class Slot:
@@ -75,8 +80,10 @@ class Slot:
         *,
         priority: int,
         pipeline: Pipeline,
+        needs: Needs,
         tier: Tier,
         fields: Mapping[str, Field],
+        tiers: Mapping[str, Tier],
         extents: Mapping[str, Extent],
         grad_sum: Extent | None,
     ) -> None:
@@ -84,15 +91,17 @@ class Slot:
         self.layout = layout
         self.priority = priority
         self.pipeline = pipeline
-        self.tier = tier
+        self.needs = needs
+        self.tier = tier  # of the fields whose home is the storage
         self.fields = fields
+        self.tiers = tiers
         self.extents = extents
         self.grad_sum = grad_sum  # where offloaded gradients add up
         self.has_grad_sum = False
-        self.streamed = tier == "disk" or (tier == "cpu" and pipeline.engine.is_accelerator)
+        out_of_reach = ("disk", "cpu") if pipeline.engine.is_accelerator else ("disk",)
+        self._far = {name for name in fields if tiers[name] in out_of_reach}
         self.extension = EXTENSIONS[param.dtype][0] if param.dtype in EXTENSIONS else None
-        self.state_names = tuple(name for name in fields if name != self.extension)
-        self.kind = (pipeline, tier, priority, self.state_names)  # one kind may share a job
+        self.kind = (pipeline, tier, priority, tuple(fields))  # slots of one kind may share a job
         self.group = 0  # its index among the optimizer's groups
         self.step = 0
         self.exchange: Event | None = None  # that brings the other ranks' rows, at ZeRO stage 1
@@ -103,6 +112,7 @@ class Slot:
         self.weight = layout.local(param).data
         self.is_contiguous = self.weight.is_contiguous()
         self.shape, self.dtype, self.device = self.weight.shape, param.dtype, self.weight.device
+        self.memo = memo_on(self.device, needs.memo)
         self._address = self.weight.data_ptr()
         self.is_mapped = paging.is_mapped(self.weight)
         tiles = -(-self.weight.numel() // self.tile)
@@ -151,8 +161,8 @@ class Slot:
             shape,
             shape == self.shape,
             self.weight.view(-1)[start:stop].view(shape) if self.is_contiguous else self.weight,
-            extents,
-            None if self.streamed else {n: as_rows(e.tensor(), shape) for n, e in extents.items()},
+            {n: as_rows(e.tensor(), shape) for n, e in extents.items() if n not in self._far},
+            {name: extent for name, extent in extents.items() if name in self._far},
             grad_sum,
             self.squares[start // self.tile : -(-stop // self.tile)],
             sum(aligned(e.nbytes + e.home.alignment, e.home.alignment) for e in held),
@@ -166,13 +176,25 @@ class Slot:
             for name, field in self.fields.items()
         }
 
+    def hot_extension(self, memo: Memo) -> HotColumns | None:
+        if (columns := columns_in(memo)) is None or self.extension is None:
+            return None
+        return HotColumns(self.state()[hot_name(self.extension)], columns, self.layout.local_shape)
+
+    def set_progress(self, step: int, memo: Memo) -> None:
+        self.step, self.memo = step, memo_on(self.device, memo)
+
     def reset(self) -> None:
         """As if it had never been stepped. The master weight stays."""
-        self.step = 0
-        for name, tensor in self.state().items():
-            if name != self.extension:
-                with paging.visiting(tensor, writing=True):
-                    tensor.zero_()
+        state = self.state()
+        if self.extension and (hot := self.hot_extension(self.memo)):
+            stored = state[self.extension]
+            with paging.visiting(stored, writing=True):
+                stored.copy_(convert_remainder(hot.patch((), stored), stored.dtype))
+        self.set_progress(0, self.needs.memo)
+        for name in state.keys() - EXTENSION_NAMES:
+            with paging.visiting(state[name], writing=True):
+                state[name].zero_()
 
     def portable_state(self) -> dict[str, Tensor]:
         """The same, with each int16 as two bytes: neither gloo nor NCCL can send that type."""
@@ -199,8 +221,8 @@ class Slot:
         return grad.contiguous()
 
     def jobs(self) -> list[Job]:
-        """The latest job of each piece, which itself comes after the earlier ones."""
-        return [piece.last_job for piece in self.pieces if piece.last_job]
+        """The latest jobs of each piece, which themselves come after the earlier ones."""
+        return [job for p in self.pieces for job in {p.last_job, p.last_storing_job} if job]
 
     def hold_caller(self) -> None:
         """Whatever the caller does next sees the current weights."""

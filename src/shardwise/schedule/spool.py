@@ -47,12 +47,12 @@ class Spool:
     def wants(self, job: Job) -> bool:
         """Also a job with nothing on the disk, if it might overtake one that it must follow."""
         return bool(job.staging.disk_bytes) or any(
-            earlier.is_spooled and not earlier.issued.is_set() for earlier in job.previous
+            earlier.written and not earlier.issued.is_set() for earlier in job.previous
         )
 
     def submit(self, job: Job, ready: Event) -> None:
-        earlier, written = job.writes, ThreadEvent()
-        job.is_spooled, job.writes = True, [written]
+        earlier = [other.written for other in job.previous if other.written]
+        job.written = written = ThreadEvent()
         start = partial(self._start, job, ready, earlier, written)
         self._waiting.put((job.priority, next(self._order), start))
 

@@ -21,6 +21,16 @@ from shardwise.storage.sizes import format_bytes
 PAGE = max(4096, mmap.PAGESIZE)
 
 
+def _reserving(nbytes: int, folder: ScratchFolder, content: str) -> str:
+    return f"reserve {format_bytes(nbytes)} for {content} in {folder.path.parent}"
+
+
+def require_space(nbytes: int, folder: ScratchFolder, content: str) -> None:
+    with explaining(_reserving(nbytes, folder, content)):
+        if nbytes > (free := shutil.disk_usage(folder.path).free):
+            raise OSError(errno.ENOSPC, f"only {format_bytes(free)} is free")
+
+
 class File:
     """Starts as zeros, with its space reserved. Buffers are page-aligned bytes on the host."""
 
@@ -33,9 +43,8 @@ class File:
         self._mapped: Tensor | None = None
         self._direct: int | None = None
         self._edge = memoryview(mmap.mmap(-1, PAGE))
-        with explaining(f"reserve {format_bytes(nbytes)} for {content} in {folder.path.parent}"):
-            if self._nbytes > (free := shutil.disk_usage(folder.path).free):
-                raise OSError(errno.ENOSPC, f"only {format_bytes(free)} is free")
+        require_space(self._nbytes, folder, content)
+        with explaining(_reserving(nbytes, folder, content)):
             self._buffered, name = tempfile.mkstemp(
                 prefix=f"{content.replace(' ', '-')}-", dir=folder.path
             )
@@ -49,8 +58,7 @@ class File:
     def bytes(self) -> Tensor:
         """The file as memory: see `paging`. No read or write may be in progress meanwhile."""
         with explaining(f"map {self._content} in {self.path}"):
-            if os.fstat(self._buffered).st_size < self._nbytes:
-                raise OSError("the file has been cut short")
+            self._require_whole()
             if self._mapped is None:
                 pages = mmap.mmap(self._buffered, self._nbytes)
                 self._mapped = torch.frombuffer(pages, dtype=torch.uint8)
@@ -88,12 +96,14 @@ class File:
             self.read(self._edge, offset + len(buffer) - PAGE)
             buffer[-after:] = self._edge[-after:]
         with explaining(f"write {self._content} to {self.path}"):
-            # A write past the end would hide the damage behind a hole of zeros.
-            if os.fstat(self._buffered).st_size < self._nbytes:
-                raise OSError("the file has been cut short")
+            self._require_whole()  # or this would hide the damage behind a hole of zeros
             while buffer:
                 count = os.pwritev(self._direct or self._buffered, [buffer], offset)
                 buffer, offset = buffer[count:], offset + count
+
+    def _require_whole(self) -> None:
+        if os.fstat(self._buffered).st_size < self._nbytes:
+            raise OSError("the file has been cut short; build a new optimizer to load into")
 
 
 def _close(path: Path, descriptors: list[int], pid: int) -> None:

@@ -1,0 +1,302 @@
+"""ZenFlow (Lan et al., 2025: arXiv 2505.12242): hot columns every step, the rest once a window."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Literal, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardwise import kernels
+from shardwise.kernels import AccumulateBatch, AdamWCoefficients, ColumnsAdamWBatch
+from shardwise.optim.adamw import ADAMW_OPTIONS, AdamWRule, step_adamw, usual_coefficients
+from shardwise.optim.base import CommonKeywords, Optimizer
+from shardwise.optim.checks import require_count, require_number
+from shardwise.schedule.hot import HOT_COLUMNS, SELECTIONS, columns_in, hot_memo, move_columns
+from shardwise.schedule.rule import Chunk, Memo, Needs, Options, State, Update, Weight
+
+# The window's summed learning rates are divided by its length to this power.
+_COLD_LR_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
+_EMPTY_WINDOW = {"window_length": 0, "window_lr": 0.0, "window_hot": 0.0, "window_cold": 0.0}
+_SCORED_AT_ONCE = 1 << 22
+
+
+class _ColdStep(NamedTuple):
+    coefficients: AdamWCoefficients
+    step: int
+    hot: Tensor | None  # the columns to leave alone
+    takes_gradient: bool = False  # itself, as the whole of a window of one step
+
+
+class _Plan(NamedTuple):
+    """In this order."""
+
+    flush: _ColdStep | None = None
+    selects: bool = False
+    accumulates: bool = False
+    close: _ColdStep | None = None
+    steps_hot: bool = False
+
+
+class ZenFlowRule(AdamWRule):
+    """Moments of both sides have decayed by `beta**step` whenever they are used, because a window
+    decays them once for each of its steps. So one count corrects the bias of every column."""
+
+    fixed_options = ("topk_ratio",)
+    torch_options = MappingProxyType({})
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        require_number("topk_ratio", options["topk_ratio"], at_most=1)
+        require_count("select_interval", options["select_interval"], least=1)
+        require_count("full_warm_up_rounds", options["full_warm_up_rounds"], least=0)
+        if options["update_interval"] != "auto":
+            require_count("update_interval, unless 'auto',", options["update_interval"], least=1)
+        elif not options["topk_ratio"]:
+            raise ValueError("update_interval='auto' compares with hot columns: raise topk_ratio")
+        if options["cold_lr"] not in _COLD_LR_POWERS:
+            raise ValueError(f"cold_lr must be 'sqrt', 'mean' or 'sum', not {options['cold_lr']!r}")
+
+    def needs(self, weights: Sequence[Weight]) -> Sequence[Needs]:
+        needs = []
+        loads: dict[int, list[int]] = {}  # by interval, the elements whose windows have each phase
+        for shape, width, dtype, options in weights:
+            ratio, interval = options["topk_ratio"], options["update_interval"]
+            count = max(math.floor(round(ratio * width, 6)), math.ceil(ratio))
+            if len(shape) < 2 or count == width:
+                needs.append(Needs(self.state, hot_columns=width))
+                continue
+            phase = 0
+            if options["stagger"] and interval != "auto":
+                load = loads.setdefault(interval, [0] * min(interval, len(weights)))
+                load[turn := load.index(min(load))] += shape.numel()
+                phase = turn * interval // len(load)
+            # fp16 has too little range for a sum.
+            total = State(dtype if dtype == torch.bfloat16 else torch.float32, home="gradients")
+            memo = {**hot_memo(count), **_EMPTY_WINDOW, "window_phase": phase}
+            needs.append(Needs({**self.state, "window_sum": total}, memo, count))
+        return needs
+
+    def measures(self, update: Update) -> bool:
+        return _selects(update) or _is_weighed(update)
+
+    def measure(self, grad: Tensor, update: Update) -> Tensor:
+        scores = grad.new_zeros(grad.shape[1], dtype=torch.float64)
+        for rows in grad.split(max(1, _SCORED_AT_ONCE // grad.shape[1])):
+            scores += rows.double().square_().sum(dim=0)
+        return scores
+
+    def decide(self, updates: list[Update], grad_scale: float) -> list[Update]:
+        columns = [_select(u) if _selects(u) else columns_in(u.memo) for u in updates]
+        sizes = iter(_column_norms(updates, columns))
+        return [
+            _decide(update, hot, next(sizes) if _is_weighed(update) else (0, 0), grad_scale)
+            if update.memo
+            else update
+            for update, hot in zip(updates, columns, strict=True)
+        ]
+
+    def apply(self, chunk: Chunk) -> None:
+        if "window_sum" not in chunk.state:
+            super().apply(chunk)
+            return
+
+        def where(wanted: Callable[[_Plan], object]) -> Chunk:
+            return chunk.only([i for i, update in enumerate(chunk.updates) if wanted(update.plan)])
+
+        if (part := where(lambda plan: plan.flush)).updates:
+            _step_cold(part, [update.plan.flush for update in part.updates])
+        for index, update in enumerate(chunk.updates):
+            if update.plan.selects and (update.guard is None or update.guard.isfinite()):
+                assert update.next_memo
+                move_columns(chunk, index, columns_in(update.memo), update.next_memo[HOT_COLUMNS])
+        if (part := where(lambda plan: plan.accumulates)).updates:
+            _accumulate(part)
+        if (part := where(lambda plan: plan.close)).updates:
+            _step_cold(part, [update.plan.close for update in part.updates])
+        if (part := where(lambda plan: plan.steps_hot)).updates:
+            _step_hot(part)
+
+
+def _steps_after_warm_up(update: Update) -> int:
+    steps: int = update.step - update.options["full_warm_up_rounds"]
+    return steps
+
+
+def _selects(update: Update) -> bool:
+    steps = _steps_after_warm_up(update)
+    if steps < 1 or HOT_COLUMNS not in update.memo:
+        return False
+    return not update.memo[SELECTIONS] or (steps - 1) % update.options["select_interval"] == 0
+
+
+def _is_weighed(update: Update) -> bool:
+    is_auto = update.options["update_interval"] == "auto"
+    return is_auto and bool(update.memo) and _steps_after_warm_up(update) > 0
+
+
+def _select(update: Update) -> Tensor:
+    assert update.sums is not None
+    ranked = update.sums.sort(descending=True, stable=True).indices
+    return ranked[: len(update.memo[HOT_COLUMNS])].sort().values
+
+
+def _column_norms(updates: list[Update], columns: list[Tensor | None]) -> list[tuple[float, float]]:
+    """For each weighed gradient, the root mean square norm of hot columns, and of cold ones."""
+    pairs = []
+    for update, hot in zip(updates, columns, strict=True):
+        if _is_weighed(update) and update.sums is not None and hot is not None:
+            cold = update.sums.index_fill(0, hot, 0).sum() / (len(update.sums) - len(hot))
+            pairs.append(torch.stack([update.sums[hot].mean(), cold]).sqrt_())
+    # One copy to the host for them all.
+    found = torch.stack([pair.to(pairs[0].device) for pair in pairs]).tolist() if pairs else []
+    return [(hot, cold) for hot, cold in found]
+
+
+def _decide(
+    update: Update, hot: Tensor | None, norms: tuple[float, float], grad_scale: float
+) -> Update:
+    memo, options, flush = dict(update.memo), update.options, None
+    if selects := _selects(update):
+        if memo["window_length"]:
+            flush = _cold_step(memo, options, update.step - 1)
+        memo |= {**_EMPTY_WINDOW, HOT_COLUMNS: hot, SELECTIONS: memo[SELECTIONS] + 1}
+
+    memo["window_length"] += 1
+    memo["window_lr"] += options["lr"]
+    memo["window_hot"] += norms[0] * grad_scale
+    memo["window_cold"] += norms[1] * grad_scale
+    if (steps := _steps_after_warm_up(update)) < 1:
+        ends = True
+    elif options["update_interval"] == "auto":
+        ends = memo["window_cold"] >= memo["window_hot"] / memo["window_length"]
+    else:
+        ends = (steps + memo["window_phase"]) % options["update_interval"] == 0
+
+    close = None
+    if ends:
+        only_scale = grad_scale if memo["window_length"] == 1 else None
+        close = _cold_step(memo, options, update.step, only_scale)
+        memo |= _EMPTY_WINDOW
+    accumulates = not (close and close.takes_gradient)
+    plan = _Plan(flush, selects, accumulates, close, steps_hot=hot is not None)
+    return replace(update, next_memo=memo, uses_storage=selects or ends, plan=plan)
+
+
+def _cold_step(
+    memo: Memo, options: Options, step: int, grad_scale: float | None = None
+) -> _ColdStep:
+    """With `grad_scale`, on the gradient itself, which the sum would round."""
+    length = memo["window_length"]
+    adamw = {name: options[name] for name in ADAMW_OPTIONS}
+    adamw["lr"] = memo["window_lr"] / length ** _COLD_LR_POWERS[options["cold_lr"]]
+    scale = 1 / length if grad_scale is None else grad_scale
+    coefficients = AdamWCoefficients.at_step(step, grad_scale=scale, span=length, **adamw)
+    return _ColdStep(coefficients, step, columns_in(memo), grad_scale is not None)
+
+
+def _flushing(update: Update) -> Update | None:
+    if not update.memo.get("window_length"):
+        return None
+    plan = _Plan(flush=_cold_step(update.memo, update.options, update.step))
+    return replace(update, next_memo={**update.memo, **_EMPTY_WINDOW}, plan=plan)
+
+
+def _accumulate(chunk: Chunk) -> None:
+    """Hot columns too: it is cheaper to ignore their sums than to leave them out."""
+    restarts = [u.plan.selects or not u.memo["window_length"] for u in chunk.updates]
+    scales, guards = [chunk.grad_scale] * len(restarts), [u.guard for u in chunk.updates]
+    batch = AccumulateBatch(chunk.state["window_sum"], chunk.grads, scales, restarts, guards)
+    kernels.backend_for(chunk.weights[0].device).accumulate(batch)
+
+
+def _step_cold(chunk: Chunk, steps: Sequence[_ColdStep]) -> None:
+    """The usual kernel on whole rows, after which the hot weights are put back."""
+    grads = [
+        (chunk.grads if step.takes_gradient else chunk.state["window_sum"])[index]
+        for index, step in enumerate(steps)
+    ]
+    kept = [
+        (weight, step.hot, weight.index_select(1, step.hot))
+        for weight, step in zip(chunk.weights, steps, strict=True)
+        if step.hot is not None
+    ]
+    step_adamw(chunk, grads, [step.coefficients for step in steps], [step.step for step in steps])
+    for weight, hot, values in kept:
+        weight.index_copy_(1, hot, values)
+
+
+def _step_hot(chunk: Chunk) -> None:
+    state, updates = chunk.state, chunk.updates
+    batch = ColumnsAdamWBatch(
+        chunk.weights,
+        state.get("hot_remainder") or state.get("hot_master") or [None] * len(updates),
+        chunk.grads,
+        state["hot_exp_avg"],
+        state["hot_exp_avg_sq"],
+        [update.next_memo[HOT_COLUMNS] for update in updates if update.next_memo],
+        usual_coefficients(chunk),
+        [update.guard for update in updates],
+    )
+    kernels.backend_for(chunk.weights[0].device).columns_adamw(batch)
+
+
+class ZenFlow(Optimizer):
+    """AdamW that touches most of its state only once a window, so that offloading costs little.
+
+    The *hot* columns of each matrix, and all 1-D parameters, take an AdamW step at every step, from
+    state on the device. The gradients of the *cold* rest are averaged over a window of S steps, and
+    take one AdamW step with betas `beta**S`, from state that follows `storage`. Call `flush` before
+    using the final weights.
+
+    Args:
+        topk_ratio: The share of columns that is hot: those of the largest squared gradient norm.
+        update_interval: S, in optimizer steps. With "auto", a matrix's window ends once its cold
+            columns' gradient norms add up to the mean of its hot ones.
+        select_interval: Steps between choices of the hot columns. A choice ends any open window.
+        full_warm_up_rounds: Steps of plain AdamW that come first.
+        cold_lr: A window's learning rate is the "sum" of those of its steps, their "mean" as in
+            DeepSpeed, or their sum over the square root of S ("sqrt").
+        stagger: Spread the ends of the matrices' windows evenly over the steps.
+
+    `Optimizer` describes the keywords that choose where the state lives and when updates run.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        topk_ratio: float = 0.1,
+        update_interval: int | Literal["auto"] = 4,
+        select_interval: int = 100,
+        full_warm_up_rounds: int = 0,
+        cold_lr: Literal["sqrt", "mean", "sum"] = "sqrt",
+        stagger: bool = True,
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "topk_ratio": topk_ratio,
+            "update_interval": update_interval,
+            "select_interval": select_interval,
+            "full_warm_up_rounds": full_warm_up_rounds,
+            "cold_lr": cold_lr,
+            "stagger": stagger,
+        }
+        super().__init__(params, ZenFlowRule(), defaults, **common)
+
+    def flush(self) -> None:
+        """End every open window, so that the weights lack no update. Every rank must call this."""
+        self.bind()
+        with torch.no_grad():
+            self.update_scheduler.revise(_flushing)
