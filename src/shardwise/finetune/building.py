@@ -1,5 +1,6 @@
 """Put a job's model and optimizer in their places."""
 
+import ctypes
 from pathlib import Path
 from typing import Literal
 
@@ -22,9 +23,13 @@ _OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
     Overlap.FORWARD: "forward",
     Overlap.BACKWARD: "backward",
 }
+# For glibc's `mallopt`: M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_SETTINGS = {-1: 32 << 20, -3: 1 << 20}
 
 
 def build_model(job: Job, reporter: Reporter) -> nn.Module:
+    if job.placement.stage in (2, 3) and not job.machine.has_gpu:
+        _keep_tensors_off_the_heap()
     folder = together(job.pretrained.safetensors_folder, ValueError)
     cause = "they are not in safetensors files"
     if folder is not None:
@@ -56,6 +61,13 @@ def build_optimizer(model: nn.Module, job: Job) -> Optimizer:
         overlap=_OVERLAP_KEYWORD[placement.overlap],
         offload_grads=placement.offload_grads,
     )
+
+
+def _keep_tensors_off_the_heap() -> None:
+    """FSDP2's gathered copies leave holes there, which take more memory than sharding saves."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for setting, value in _MALLOC_SETTINGS.items():
+            mallopt(setting, value)
 
 
 def _stream(job: Job, folder: Path) -> nn.Module:

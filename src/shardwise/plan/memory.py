@@ -49,15 +49,15 @@ def peak_memory(work: Workload, placement: Placement) -> Memory:
     if work.machine.has_gpu:
         held[Tier.CPU] += _CUDA_LIBRARIES
         held[Tier.DEVICE] += ring_bytes(work, placement)
-    else:
+    elif placement.stage not in (2, 3):  # There, `finetune` stops it from keeping any.
         held[Tier.CPU] += round(transient * _HEAP_SLACK)
     return _on_machine(work, held)
 
 
 def ring_bytes(work: Workload, placement: Placement) -> int:
-    """The GPU memory through which state and gradients are streamed."""
+    """The GPU memory through which state and gradients are streamed, or parameters."""
     if placement.params is not Tier.DEVICE:
-        return 0
+        return work.footprint.block
     held = state_bytes(work, placement) + _gradients(work, placement)
     return min(held[Tier.CPU] + held[Tier.DISK], _DEVICE_RING)
 
@@ -127,12 +127,13 @@ def _backward_peak(work: Workload, placement: Placement) -> int:
     head = sizes.embedding
     if placement.stage in (2, 3):
         # The root's gradients stay whole to the end. Reducing takes a copy, as gathering does.
-        copies = 2 if work.machine.ranks > 1 else 1
-        gathered = sizes.block * (1 + copies) if placement.stage == 3 else 0
+        ahead = 2 if work.machine.ranks > 1 else 0
+        gathered = sizes.block * (1 + ahead) if placement.stage == 3 else 0
         buffers = sizes.root if placement.stage == 3 else 0
-        in_block += gathered + 2 * sizes.block
+        # A block's gradients take the place of its activations, beside the last block's copy.
+        in_block += gathered + sizes.block + max(sizes.block - one_block, 0)
         waiting = head
-        in_embedding = max(2 * sizes.root, 3 * head if sizes.tied else 0)
+        in_embedding = sizes.block + max(2 * sizes.root, 3 * head if sizes.tied else 0)
     else:
         # A tied head's gradient waits for the embedding's, and only then joins the others.
         waiting = head if sizes.tied else 0
