@@ -97,12 +97,16 @@ def test_training_rows_follow_torch(ranks, name: str) -> None:
     row = training_rows.ROWS[name]
     # On a rank, since some rows need a process group.
     actual, expected = (ranks(1, train, each, row.clips)[0] for each in (name, "torch"))
-    assert torch.dist(actual, expected) < (1e-2 if row.fp32_state else 5e-2) * expected.norm()
+    if row.is_adamw:
+        assert torch.dist(actual, expected) < (1e-2 if row.fp32_state else 5e-2) * expected.norm()
+    else:
+        assert 0.3 < torch.cosine_similarity(actual, expected, dim=0) < 0.999
 
 
 @pytest.mark.usefixtures("in_this_process")
 def test_disk_rows_move_the_bytes_that_they_say(tmp_path: Path) -> None:
-    exact, compact = run_command(tmp_path, "--suites", "disk")["disk"]["rows"].values()
+    exact, compact, zenflow = run_command(tmp_path, "--suites", "disk")["disk"]["rows"].values()
+    assert zenflow["rate"] == pytest.approx(50_000_000 / 4 / zenflow["step_seconds"])
     assert (exact["state_bytes"], compact["state_bytes"]) == (50_000_000, 15_320_000)
     assert exact["share_of_plain"] == exact["rate"] / exact["plain_rate"]
 

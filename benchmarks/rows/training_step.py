@@ -39,6 +39,7 @@ class Row:
     packages: tuple[str, ...] = ()
     needs_gpu: bool = False
     traffic: Traffic | None = None
+    is_adamw: bool = True
 
 
 def forward(model: Module, tokens: Tensor) -> Tensor:
@@ -64,6 +65,7 @@ def shardwise_row(
     *,
     precision: str = "exact",
     params: str = "device",
+    optimizer_class: Callable[..., Any] = sw.AdamW,
     **keywords: Any,
 ) -> Row:
     clips = keywords.get("overlap") != "backward"
@@ -72,7 +74,7 @@ def shardwise_row(
         if params != "device":
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
             sw.shard(model, params=params, path=swap_folder(params))
-        optimizer = sw.AdamW(
+        optimizer = optimizer_class(
             model.parameters(),
             **ADAMW,
             storage=sw.Storage(tier, path=swap_folder(tier), precision=precision),
@@ -87,7 +89,8 @@ def shardwise_row(
 
         return plain_loop(model, tokens, update, optimizer.synchronize)
 
-    return Row(build, clips=clips, fp32_state=precision == "exact", traffic=traffic)
+    is_adamw = optimizer_class is sw.AdamW
+    return Row(build, clips, precision == "exact", traffic=traffic, is_adamw=is_adamw)
 
 
 def swap_folder(tier: str) -> str | None:
@@ -203,9 +206,25 @@ ROWS = {
         "cpu", precision="compact", params="cpu", overlap="forward"
     ),
     "shardwise-params-disk": shardwise_row("disk", precision="compact", params="disk"),
+    "shardwise-zenflow": shardwise_row(
+        "cpu", Traffic(2.5, "forward"), optimizer_class=sw.ZenFlow, overlap="forward"
+    ),
+    "shardwise-zenflow-disk": shardwise_row("disk", optimizer_class=sw.ZenFlow, overlap="forward"),
     "torch": Row(torch_loop),
     "deepspeed-reflow": deepspeed_row(needs_gpu=True, stage=3, reflow={}),
     "deepspeed-offload": deepspeed_row(stage=2),
+    "deepspeed-zenflow": deepspeed_row(
+        needs_gpu=True,
+        stage=2,
+        overlap_comm=False,
+        zenflow={
+            "topk_ratio": 0.1,
+            "update_interval": 4,
+            "select_strategy": "step",
+            "select_interval": 100,
+            "overlap_step": True,
+        },
+    ),
     "deepspeed-params": deepspeed_row(stage=3, offload_param={"device": "cpu", "pin_memory": True}),
     "deepspeed-disk": deepspeed_row(
         stage=3,

@@ -1,4 +1,4 @@
-"""AdamW with its state on a disk, against a plain loop that reads and writes as many bytes."""
+"""Optimizers with state on a disk, against a plain loop that reads and writes as many bytes."""
 
 import mmap
 import os
@@ -15,7 +15,12 @@ from benchmarks.isolation import run_isolated
 from benchmarks.options import Options
 from benchmarks.report import Column, Result, Table, progress
 
-ROWS = {"shardwise-disk": "exact", "shardwise-disk-compact": "compact"}
+# The optimizer, its precision, and the steps in which it moves all its state once.
+ROWS = {
+    "shardwise-disk": (sw.AdamW, "exact", 1),
+    "shardwise-disk-compact": (sw.AdamW, "compact", 1),
+    "shardwise-zenflow-disk": (sw.ZenFlow, "exact", 4),
+}
 COLUMNS = [
     Column("state_bytes", "State, GB", ".2f", 1e9),
     Column("step_seconds", "Step, s", ".3f"),
@@ -51,25 +56,27 @@ def measure(name: str, millions: int, rounds: int) -> Result:
         param.grad = example.clone()
 
     before = machine.restart_host_peak()
-    storage = sw.Storage("disk", path=tempfile.gettempdir(), precision=ROWS[name])
-    optimizer = sw.AdamW(params, storage=storage)
+    optimizer_class, precision, window = ROWS[name]
+    storage = sw.Storage("disk", path=tempfile.gettempdir(), precision=precision)
+    optimizer = optimizer_class(params, storage=storage)
 
-    def step() -> float:
+    def sweep() -> float:
         start = time.perf_counter()
-        optimizer.step()
+        for _ in range(window):
+            optimizer.step()
         optimizer.synchronize()
         return time.perf_counter() - start
 
-    step(), step()
+    sweep(), sweep()
     extra_bytes, nbytes = machine.peak_host_bytes() - before, optimizer.memory()["disk"]
     with tempfile.NamedTemporaryFile() as file:
         os.posix_fallocate(file.fileno(), 0, nbytes + BLOCK_BYTES)
         plain_rate(file.name, nbytes)  # a block that was never written is read without the disk
-        turns = [(step(), plain_rate(file.name, nbytes)) for _ in range(rounds)]
+        turns = [(sweep(), plain_rate(file.name, nbytes)) for _ in range(rounds)]
     seconds, plain = map(statistics.median, zip(*turns, strict=True))
     return {
         "state_bytes": nbytes,
-        "step_seconds": seconds,
+        "step_seconds": seconds / window,
         "rate": nbytes / seconds,
         "plain_rate": plain,
         "share_of_plain": nbytes / seconds / plain,

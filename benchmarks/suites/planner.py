@@ -241,7 +241,7 @@ def trace(name: str) -> Result:
         precision=Precision.EXACT,
         tier=Tier.CPU,
     )
-    footprint = measure_footprint(job.build_model(torch.device("meta")), request.optimizer)
+    footprint = measure_footprint(job.build_model(torch.device("meta")), request)
     work = Workload(request, footprint, Machine("GPU", 1 << 40, 1 << 40), job.sequence)
     (plan,) = survey(work, assumed_rates(work.machine, Dtype.BFLOAT16))
     return compare("tensors", planned_tensors(work, plan.placement), live.peak)

@@ -28,6 +28,7 @@ def contents(folder):
         {"stage": 0, "max_grad_norm": 0, "overlap": "backward"},
         {"stage": 2, "dtype": "bfloat16"},
         {"params": "cpu"},
+        {"optimizer": "zenflow", "optimizer_args": "update_interval=3", "dtype": "bfloat16"},
     ],
 )
 @pytest.mark.parametrize("step", [2, 4])
@@ -67,6 +68,7 @@ def test_other_data_is_refused_by_name(finetune, unfinished, data_file, tmp_path
     other = tmp_path / "other.jsonl"
     other.write_text(data_file.read_text().replace("fog", "oil", 1))
     changes = {"data": other, "batch_size": 2, "seq_len": 8, "held_out": 0.3, "seed": 1}
+    changes |= {"optimizer": "zenflow", "optimizer_args": "eps=1e-6"}
     for name, value in changes.items():
         outcome = finetune("--resume", out=unfinished, **{name: value})
         assert f"step-4: --{name.replace('_', '-')} was" in outcome.error

@@ -70,6 +70,13 @@ def test_matches_a_plain_torch_loop(finetune, model_dir, documents):
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), atol=5e-4, rtol=0)
 
 
+def test_zenflow_exports_what_was_waiting_for_its_window(finetune):
+    """One step in a window that stays open is, once flushed, one step of AdamW."""
+    waiting = "topk_ratio=0,update_interval=50,stagger=false"
+    zenflow = finetune(steps=1, optimizer="zenflow", optimizer_args=waiting)
+    torch.testing.assert_close(zenflow.weights, finetune(steps=1).weights, atol=1e-6, rtol=0)
+
+
 def test_runs_with_no_options_and_says_what_it_chose(finetune, model_dir, documents):
     outcome = finetune(steps=None, seq_len=None, batch_size=None, lr=None, dtype=None)
     chosen = outcome.summary["options"]

@@ -1,12 +1,10 @@
 """`shardwise plan`, for machines described by their numbers."""
 
 import shlex
-from dataclasses import replace
 
 import pytest
 
 from shardwise.plan import machine
-from shardwise.plan.optimizers import OPTIMIZERS
 
 GB = 10**9
 SEVEN_BILLION = 6_738_415_616
@@ -37,13 +35,15 @@ def test_gives_up_speed_then_precision_then_memory_for_a_disk(plan, model, gpu, 
 
 
 def test_offloaded_parameters_take_seven_bytes_each_on_the_host(plan):
-    (row,) = plan("13b", "24GB", "128GB", "--params cpu --precision compact --tier cpu")["plans"]
+    (row,) = plan("13b", "24GB", "128GB", "--params cpu --precision compact --tier cpu")["plans"][
+        :1
+    ]
     assert row["host_bytes"] == pytest.approx(92 * GB, rel=0.03)
 
 
 def test_agrees_with_the_peak_of_a_reference_job_on_an_h200(plan):
     flags = "--batch-size 4 --seq-len 2048 --activation-checkpointing --tier cpu --precision exact"
-    (row,) = plan("3b", "140GB", "128GB", f"{flags} --params device")["plans"]
+    (row,) = plan("3b", "140GB", "128GB", f"{flags} --params device --optimizer adamw")["plans"]
     assert row["gpu_bytes"] == pytest.approx(13.9 * GB, rel=0.05)
 
 
@@ -56,12 +56,20 @@ def test_two_gpus_share_the_model_under_torchrun(plan):
     assert plan("3b", "80GiB", "128GB", "--gpus 2")["recommended"]["stage"] in (0, 1)
 
 
-def test_a_new_optimizer_is_one_entry_and_writes_its_share(plan, monkeypatch):
-    monkeypatch.setitem(OPTIMIZERS, "lazy", replace(OPTIMIZERS["adamw"], moved_share=0.25))
-    rows = plan("7b", "24GB", "48GB", "--tier disk --precision exact --params device")["plans"]
-    writes = {row["optimizer"]: row["disk_write_bytes_per_step"] for row in rows}
-    assert writes == pytest.approx({"adamw": 10 * SEVEN_BILLION, "lazy": 2.5 * SEVEN_BILLION})
-    assert rows[0]["step_seconds"] > 2 * rows[1]["step_seconds"]
+@pytest.mark.parametrize(("arguments", "interval"), [("", 4), ("update_interval=8", 8)])
+def test_zenflow_writes_a_share_and_keeps_three_bytes_on_the_gpu(plan, arguments, interval):
+    flags = "--tier disk --precision exact --params device --micro-batch-size 1 --no-offload-grads"
+    flags += " --activation-checkpointing --optimizer"
+    (adamw,) = plan("7b", "80GB", "48GB", f"{flags} adamw")["plans"]
+    (zenflow,) = plan("7b", "80GB", "48GB", f"{flags} zenflow --optimizer-args={arguments}")[
+        "plans"
+    ]
+    assert adamw["disk_write_bytes_per_step"] == 10 * SEVEN_BILLION
+    writes = pytest.approx(10 * SEVEN_BILLION / interval, rel=1e-3)
+    assert zenflow["disk_write_bytes_per_step"] == writes
+    assert zenflow["gpu_bytes"] - adamw["gpu_bytes"] == pytest.approx(3 * SEVEN_BILLION, rel=1e-2)
+    assert adamw["step_seconds"] > 3 * zenflow["step_seconds"]
+    assert arguments in zenflow["command"]
 
 
 def test_given_choices_and_rates_win(plan):
@@ -71,7 +79,7 @@ def test_given_choices_and_rates_win(plan):
         assert (row["params"], row["tier"], row["offload_grads"]) == ("device", "disk", True)
         assert (row["device_budget"], row["host_budget"]) == (2**30, 2**31)
         assert (row["micro_batch_size"], row["overlap"]) == (3, "none")
-        assert row["step_seconds"] > 2 * row["disk_bytes"] / GB
+        assert row["step_seconds"] > 2 * row["disk_write_bytes_per_step"] / GB
 
 
 def test_the_table_is_80_columns_and_warns_of_wear(command, plan):
@@ -106,6 +114,11 @@ def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
         ("--tflops nan", "--tflops must be"),
         ("--seq-len 4096", "limit of 2048"),
         ("--optimizer sgd", "one of adamw"),
+        ("--optimizer-args eps=1", "needs --optimizer"),
+        ("--optimizer adamw --optimizer-args rank", "name=value pairs"),
+        ("--optimizer adamw --optimizer-args lr=1", "pass --lr"),
+        ("--optimizer adamw --optimizer-args betas=(0.5,0.9),rank=1", "no option 'rank'"),
+        ("--optimizer zenflow --optimizer-args topk_ratio=2", "topk_ratio must be"),
         ("--params cpu --stage 1", "--stage 1 does not go with --params cpu"),
         ("--tier cpu --host-budget 1GiB", "needs --tier disk"),
         ("--offload-dir absent/absent", "absent is not a folder"),

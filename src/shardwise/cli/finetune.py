@@ -37,6 +37,7 @@ def finetune(
     optimizer: Annotated[
         str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")
     ] = Options.optimizer,
+    optimizer_args: flags.OptimizerArgs = None,
     steps: Annotated[int | None, automatic("Optimizer steps.", "one pass over the data")] = None,
     batch_size: flags.BatchSize = Options.batch_size,
     lr: Annotated[float, typer.Option(help="Peak learning rate.")] = Options.lr,

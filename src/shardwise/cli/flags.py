@@ -14,6 +14,9 @@ def automatic(text: str, default: str = "chosen for the machine", **settings: An
 
 
 Model = Annotated[str, typer.Option(help="A Hugging Face model name, or a model's folder.")]
+OptimizerArgs = Annotated[
+    str | None, typer.Option(help="The optimizer's own options, as in topk_ratio=0.05,eps=1e-6.")
+]
 SeqLen = Annotated[int | None, automatic("Tokens in a sequence.", "up to 1024")]
 BatchSize = Annotated[int, typer.Option(help="Sequences in an optimizer step, over all ranks.")]
 MaxGradNorm = Annotated[

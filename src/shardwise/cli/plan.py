@@ -33,6 +33,7 @@ def plan(
         str | None, automatic("Read or written in a second.", "assumed", metavar="SIZE")
     ] = None,
     optimizer: Annotated[str | None, automatic(f"One of {', '.join(OPTIMIZERS)}.", "all")] = None,
+    optimizer_args: flags.OptimizerArgs = None,
     seq_len: flags.SeqLen = None,
     batch_size: flags.BatchSize = Request.batch_size,
     max_grad_norm: flags.MaxGradNorm = Request.max_grad_norm,
@@ -52,6 +53,8 @@ def plan(
     """Show the ways to fine-tune a model on a machine, from its config alone."""
     given = {name: value for name, value in locals().items() if value is not None}
     request = Request(**{f.name: given[f.name] for f in fields(Request) if f.name in given})
+    if optimizer_args and not optimizer:
+        raise ValueError("--optimizer-args needs --optimizer, to say whose they are")
     check_ranges(given, {"gpus": (0, math.inf), "tflops": (0.001, math.inf)})
     gpu_bytes = _positive_size("gpu_memory", gpu_memory)
     host_bytes = _positive_size("host_memory", host_memory)

@@ -14,7 +14,7 @@ from shardwise.finetune.pretrained import enable_activation_checkpointing
 from shardwise.finetune.progress import Reporter
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import together
-from shardwise.plan.optimizers import OPTIMIZERS
+from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Overlap, Tier
 from shardwise.storage.host import require_host_memory
 
@@ -52,7 +52,9 @@ def build_optimizer(model: nn.Module, job: Job) -> Optimizer:
         device_budget=placement.device_budget,
         host_budget=placement.host_budget,
     )
-    return OPTIMIZERS[options.optimizer].build(
+    return build_named(
+        options.optimizer,
+        options.optimizer_args,
         model,
         lr=options.lr,
         weight_decay=options.weight_decay,

@@ -53,7 +53,7 @@ def prepare_job(options: Options) -> Job:
     pretrained.check_seq_len(options.seq_len)
     dtype = choose_dtype(machine, options)
     skeleton = pretrained.skeleton(dtype)
-    footprint = measure_footprint(skeleton, options.optimizer)
+    footprint = measure_footprint(skeleton, options)
 
     tokens = tokenize(documents, pretrained.tokenizer)
     corpus = pack(tokens, options, pretrained.context_length)
@@ -76,7 +76,7 @@ def prepare_job(options: Options) -> Job:
     # A checkpoint holds fp32 masters, which only exact state completes.
     masters = 4 * footprint.parameter_count
     exact = plan.placement.precision is Precision.EXACT
-    checkpoint = footprint.state[plan.placement.precision] + (
+    checkpoint = footprint.state[plan.placement.precision].total + (
         footprint.weights if exact else masters
     )
     require_disk_space(options.out, footprint.weights + (checkpoint if options.save_every else 0))

@@ -13,6 +13,7 @@ from shardwise.checkpoint.stored import Stored
 from shardwise.finetune.options import Options
 from shardwise.finetune.packing import Corpus
 from shardwise.finetune.schedule import Schedule
+from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.request import Precision
 
 #: Settled values, by flag.
@@ -21,8 +22,11 @@ Recipe = dict[str, str | float]
 _RECIPE = "recipe"
 _STEP = "step"
 _PRECISION = "--precision"
-# With the step, these fix every batch and every random number.
-_FIXED = ("--data", "--batch-size", "--seq-len", "--held-out", "--seed")
+_FIXED = (
+    *("--optimizer", "--optimizer-args"),
+    # With the step, these fix every batch and every random number.
+    *("--data", "--batch-size", "--seq-len", "--held-out", "--seed"),
+)
 
 
 @dataclass
@@ -43,7 +47,10 @@ def recipe_of(options: Options, corpus: Corpus, schedule: Schedule, precision: P
     digest = hashlib.sha256(corpus.train.tokens.data)
     digest.update(corpus.held_out.tokens[1:].data)
     tokens = corpus.train.token_count + corpus.held_out.token_count
+    arguments = sorted(parse_arguments(options.optimizer_args).items())
     return {
+        "--optimizer": options.optimizer,
+        "--optimizer-args": ",".join(f"{name}={value}" for name, value in arguments) or "empty",
         "--data": f"{tokens:,} tokens with hash {digest.hexdigest()[:16]}",
         "--batch-size": options.batch_size,
         "--seq-len": corpus.train.seq_len,
@@ -93,9 +100,7 @@ def _opened(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
     if (EXTRA, _RECIPE) not in stored.entries:
         raise CheckpointError(f"{checkpoint} was not written by shardwise finetune")
     try:
-        # A recipe that names no precision is from before there was a choice.
-        saved = {_PRECISION: Precision.EXACT, **stored.read((EXTRA, _RECIPE))}
-        yield saved, stored.read((EXTRA, _STEP))
+        yield stored.read((EXTRA, _RECIPE)), stored.read((EXTRA, _STEP))
     except (KeyError, TypeError, ValueError):
         stored.verify(0, 1)  # A flipped bit must not be blamed on a flag.
         raise

@@ -86,6 +86,7 @@ class _Run:
             if save_every and report.step % save_every == 0:
                 self._save_checkpoint()
             self._stop_if_asked()
+        self._trainer.optimizer.flush()
         self._trainer.require_finite_weights()
 
     def _evaluate_again(self) -> float | None:

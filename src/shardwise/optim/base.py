@@ -126,6 +126,10 @@ class Optimizer(torch.optim.Optimizer):
         """Wait until weights and state are current, and raise any failure of a pending update."""
         self.update_scheduler.synchronize()
 
+    def flush(self) -> None:
+        """The same, and make any update that the algorithm has put off. Every rank calls this."""
+        self.synchronize()
+
     @contextmanager
     def accumulate(self) -> Iterator[None]:
         """A backward in here only adds to the gradients.

@@ -1,17 +1,28 @@
 """The sizes of a model and its optimizer, taken before any weight is loaded."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
 import shardwise as sw
 from shardwise.parallel.structure import find_blocks
-from shardwise.plan.optimizers import OPTIMIZERS
-from shardwise.plan.request import Precision
+from shardwise.plan.optimizers import OPTIMIZERS, build_named
+from shardwise.plan.request import Precision, Request
 
 _FLOAT32 = 4
+
+
+class StateBytes(NamedTuple):
+    stored: int  # on whichever tier is chosen
+    resident: int  # always beside the parameters
+    with_gradients: int  # there too, unless gradients are offloaded
+    moved_share: float  # of what is stored: read, and written back, in an average step
+
+    @property
+    def total(self) -> int:
+        return self.stored + self.resident + self.with_gradients
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,7 @@ class Footprint:
     block: int  # the weights of the largest block
     embedding: int  # the input embedding's weights, and as many for the head
     tied: bool  # the head is the input embedding
-    state: dict[Precision, int]
+    state: dict[Precision, StateBytes]
 
     # For one token.
     hidden: int  # what one block hands to the next
@@ -39,7 +50,7 @@ class Footprint:
     can_checkpoint: bool
 
 
-def measure_footprint(skeleton: PreTrainedModel, optimizer: str) -> Footprint:
+def measure_footprint(skeleton: PreTrainedModel, request: Request) -> Footprint:
     config = skeleton.config.get_text_config()
     embedding = skeleton.get_input_embeddings().get_parameter("weight")
     tied = getattr(skeleton.get_output_embeddings(), "weight", None) is embedding
@@ -67,7 +78,7 @@ def measure_footprint(skeleton: PreTrainedModel, optimizer: str) -> Footprint:
         block=max(block_sizes, default=0),
         embedding=embedding.nbytes,
         tied=tied,
-        state={precision: _state_bytes(skeleton, optimizer, precision) for precision in Precision},
+        state={precision: _state_bytes(skeleton, request, precision) for precision in Precision},
         hidden=width * itemsize,
         norm_activations=norm,
         block_activations=2 * norm + (attention + 4 * inner) * itemsize,
@@ -81,9 +92,24 @@ def measure_footprint(skeleton: PreTrainedModel, optimizer: str) -> Footprint:
     )
 
 
-def _state_bytes(skeleton: nn.Module, optimizer: str, precision: Precision) -> int:
-    storage = sw.Storage(precision=precision.value)
-    return sum(OPTIMIZERS[optimizer].build(skeleton, storage=storage).memory().values())
+def _state_bytes(skeleton: nn.Module, request: Request, precision: Precision) -> StateBytes:
+    storage = sw.Storage("cpu", precision=precision.value)
+    try:
+        usual, offloading = (
+            build_named(
+                request.optimizer,
+                request.optimizer_args,
+                skeleton,
+                storage=storage,
+                offload_grads=on,
+            )
+            for on in (False, True)
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"--optimizer {request.optimizer}: {error}") from error
+    memory, resident = usual.memory(), offloading.memory()["device"]
+    moved_share = OPTIMIZERS[request.optimizer].moved_share(usual.defaults)
+    return StateBytes(memory["cpu"], resident, memory["device"] - resident, moved_share)
 
 
 def _idle_expert_count(skeleton: nn.Module, experts_used: int) -> int:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardwise.plan.optimizers import OPTIMIZERS
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Tier
 from shardwise.schedule.slots import CHUNK_BYTES
@@ -58,27 +57,42 @@ def ring_bytes(work: Workload, placement: Placement) -> int:
     """The GPU memory through which state and gradients are streamed, or parameters."""
     if placement.params is not Tier.DEVICE:
         return work.footprint.block
-    held = state_bytes(work, placement) + _gradients(work, placement)
+    held = stored_bytes(work, placement) + _gradients(work, placement)
     return min(held[Tier.CPU] + held[Tier.DISK], _DEVICE_RING)
 
 
 def state_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
     """One rank's optimizer state on each tier."""
-    left = work.footprint.state[placement.precision]
-    left //= work.machine.ranks if placement.stage else 1
+    state, ranks = work.footprint.state[placement.precision], _state_ranks(work, placement)
+    held, near = stored_bytes(work, placement), _beside_parameters(placement)
+    held[near] += state.resident // ranks
+    held[Tier.CPU if placement.offload_grads else near] += state.with_gradients // ranks
+    return held
+
+
+def stored_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
+    """The part of it that follows the tier and the budgets."""
+    left = work.footprint.state[placement.precision].stored // _state_ranks(work, placement)
     held: Counter[Tier] = Counter()
     for tier, budget in ((Tier.DEVICE, placement.device_budget), (Tier.CPU, placement.host_budget)):
         held[tier] = min(budget, left)
         left -= held[tier]
-    beside_offloaded_params = placement.tier is Tier.DEVICE and placement.params is not Tier.DEVICE
-    held[Tier.CPU if beside_offloaded_params else placement.tier] += left
+    held[_beside_parameters(placement) if placement.tier is Tier.DEVICE else placement.tier] += left
     return held
+
+
+def _state_ranks(work: Workload, placement: Placement) -> int:
+    return work.machine.ranks if placement.stage else 1
+
+
+def _beside_parameters(placement: Placement) -> Tier:
+    return Tier.DEVICE if placement.params is Tier.DEVICE else Tier.CPU
 
 
 def disk_writes(work: Workload, placement: Placement) -> int:
     """Bytes that the ranks of a host write in a step."""
-    moved_share = OPTIMIZERS[work.request.optimizer].moved_share
-    state = round(state_bytes(work, placement)[Tier.DISK] * moved_share)
+    moved_share = work.footprint.state[placement.precision].moved_share
+    state = round(stored_bytes(work, placement)[Tier.DISK] * moved_share)
     params = (_weights(work, placement) + _gradients(work, placement))[Tier.DISK]
     return (state + params) * work.machine.ranks_on_host
 

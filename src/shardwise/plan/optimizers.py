@@ -1,6 +1,8 @@
 """The optimizers that `plan` and `finetune` offer. A new one is one entry."""
 
-from collections.abc import Callable
+import ast
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,24 +13,53 @@ if TYPE_CHECKING:
 
     from shardwise.optim.base import Optimizer
 
+_SET_BY_FLAGS = {"lr", "weight_decay", "max_grad_norm", "overlap", "offload_grads"}
+_ASSUMED_AUTO_INTERVAL = 4
+
 
 @dataclass(frozen=True)
 class Algorithm:
     """The size of its state is not here: the planner builds it on a meta model, and asks."""
 
-    build: Callable[..., "Optimizer"]  # from a model, and the keywords that every optimizer takes
-    moved_share: float  # of the offloaded state: read, and written back, in an average step
+    class_name: str  # in `shardwise`; the class itself would make `--help` import torch
+    #: From its options, the share of stored state that an average step reads and writes back.
+    moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
 
 
-def _groups(model: "nn.Module") -> list[dict[str, Any]]:
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+def _once_a_window(options: Mapping[str, Any]) -> float:
+    interval = options["update_interval"]
+    return 1 / (_ASSUMED_AUTO_INTERVAL if interval == "auto" else int(interval))
 
 
 OPTIMIZERS = {
-    "adamw": Algorithm(
-        build=lambda model, **keywords: sw.AdamW(_groups(model), model=model, **keywords),
-        moved_share=1.0,
-    ),
+    "adamw": Algorithm("AdamW"),
+    "zenflow": Algorithm("ZenFlow", _once_a_window),
 }
+
+
+def parse_arguments(text: str | None) -> dict[str, Any]:
+    """`name=value` pairs between commas. A value is a Python literal, or else a word."""
+    arguments = {}
+    for pair in re.split(r",\s*(?=\w+\s*=)", text) if text else ():
+        name, _, value = map(str.strip, pair.partition("="))
+        if not (name.isidentifier() and value):
+            raise ValueError(
+                f"--optimizer-args takes name=value pairs between commas, not {pair!r}"
+            )
+        if name in _SET_BY_FLAGS:
+            raise ValueError(f"--optimizer-args cannot set {name}: pass --{name.replace('_', '-')}")
+        try:
+            arguments[name] = ast.literal_eval(value)
+        except (SyntaxError, ValueError):
+            arguments[name] = {"true": True, "false": False, "none": None}.get(value.lower(), value)
+    return arguments
+
+
+def build_named(
+    name: str, arguments: str | None, model: "nn.Module", **keywords: Any
+) -> "Optimizer":
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    build: Callable[..., Optimizer] = getattr(sw, OPTIMIZERS[name].class_name)
+    return build(groups, model=model, **keywords, **parse_arguments(arguments))

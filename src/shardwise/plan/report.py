@@ -40,6 +40,7 @@ class Report:
             "data": "FILE",
             "out": "DIR",
             "optimizer": plan.optimizer,
+            "optimizer_args": request.optimizer_args,
             "batch_size": request.batch_size,
             "seq_len": self.work.seq_len,
             "dtype": self.dtype,
@@ -94,12 +95,8 @@ def make_report(
     dtype = choose_dtype(machine, request)
     skeleton = architecture.skeleton(dtype)
     rates = replace(assumed_rates(machine, dtype), **given_rates)
-    works = [
-        Workload(
-            replace(request, optimizer=name), measure_footprint(skeleton, name), machine, seq_len
-        )
-        for name in optimizers
-    ]
+    requests = (replace(request, optimizer=name) for name in optimizers)
+    works = [Workload(r, measure_footprint(skeleton, r), machine, seq_len) for r in requests]
     surveys = [survey(work, rates) for work in works]
     best = recommend(surveys[0], request)
     plans = [plan for rows in surveys for plan in rows]

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from shardwise.plan.optimizers import OPTIMIZERS
+from shardwise.plan.optimizers import OPTIMIZERS, parse_arguments
 from shardwise.storage.sizes import parse_bytes
 
 DEFAULT_SEQ_LEN = 1024
@@ -51,6 +51,7 @@ class Request:
     """Each field is the flag of that name."""
 
     optimizer: str = "adamw"
+    optimizer_args: str | None = None
     seq_len: int | None = None
     batch_size: int = 8
     max_grad_norm: float = 1.0
@@ -74,6 +75,7 @@ class Request:
             raise ValueError(
                 f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {self.optimizer!r}"
             )
+        parse_arguments(self.optimizer_args)
         if self.micro_batch_size is not None and self.micro_batch_size > self.batch_size:
             raise ValueError(
                 f"--micro-batch-size {self.micro_batch_size} exceeds --batch-size "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from shardwise.plan.machine import Machine
-from shardwise.plan.memory import Memory, disk_writes, peak_memory, state_bytes
+from shardwise.plan.memory import Memory, disk_writes, peak_memory, stored_bytes
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier
 from shardwise.plan.timing import Rates, step_seconds
@@ -157,7 +157,7 @@ def _with_budgets(work: Workload, placement: Placement) -> Placement:
 
     def budget(room: float, placement: Placement) -> int:
         # If all of it fits there, that is another row of the table.
-        whole = room >= state_bytes(work, placement)[placement.tier]
+        whole = room >= stored_bytes(work, placement)[placement.tier]
         return 0 if whole else max(int(room // _BUDGET_UNIT), 0) * _BUDGET_UNIT
 
     if request.device_budget is None and machine.has_gpu and placement.params is Tier.DEVICE:

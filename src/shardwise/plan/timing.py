@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 
 from shardwise.plan.machine import Machine
-from shardwise.plan.memory import disk_writes, shard_bytes, state_bytes
-from shardwise.plan.optimizers import OPTIMIZERS
+from shardwise.plan.memory import disk_writes, shard_bytes, state_bytes, stored_bytes
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Tier
 
 
 @dataclass(frozen=True)
 class Rates:
-    """A second's worth, of operations or bytes. docs/planner.md says where they come from."""
+    """A second's worth, of operations or bytes. docs/planner.md lists them."""
 
     flops: float  # that one rank achieves
     link: float  # each way at once: between a GPU and the host, and between ranks
@@ -68,7 +67,10 @@ def step_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
 def _update_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
     """Its stages run side by side, so the slowest decides."""
     state, shard = state_bytes(work, placement), shard_bytes(work, placement)
-    moved = OPTIMIZERS[work.request.optimizer].moved_share * (state[Tier.CPU] + state[Tier.DISK])
+    stored = stored_bytes(work, placement)
+    moved = state[Tier.CPU] + state[Tier.DISK]
+    spared = 1 - work.footprint.state[placement.precision].moved_share
+    moved -= round(spared * (stored[Tier.CPU] + stored[Tier.DISK]))
     # State and weights are read and written, and gradients read.
     touched = 2 * (state[Tier.DEVICE] + moved) + 3 * shard
     on_disk = 2 * disk_writes(work, placement) / rates.disk
