@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL_LOW_RANK := $(BIN)/python -m pip install --quiet --no-deps \
+	--requirement benchmarks/requirements-low-rank.txt
 
 .PHONY: demo test lint bench quality
 
@@ -28,6 +30,7 @@ quality: $(VENV)/.dev
 
 $(VENV)/.peers: benchmarks/requirements.txt pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[finetune]' --requirement $<
+	$(INSTALL_LOW_RANK)
 	touch $@
 
 $(BIN)/python:
@@ -39,4 +42,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[finetune,test,lint]'
+	$(INSTALL_LOW_RANK)
 	touch $@

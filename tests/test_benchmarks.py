@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,12 @@ from benchmarks.isolation import run_isolated
 from benchmarks.llama import JOBS
 from benchmarks.options import Options
 from benchmarks.quality import __main__ as quality
+from benchmarks.quality.rows import low_rank_rows
 from benchmarks.report import Column, Table
 from benchmarks.rows import training_step as training_rows
+from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.optimizer_step import ROWS, Row
-from benchmarks.suites import disk, optimizer_step, training_step
+from benchmarks.suites import disk, low_rank, optimizer_step, training_step
 
 TINY = ["--size", "tiny", "--steps", "2"]
 
@@ -30,7 +33,7 @@ TINY = ["--size", "tiny", "--steps", "2"]
 @pytest.fixture
 def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
     """Spares each row the import of torch and transformers, and lets a test add rows."""
-    for suite in (disk, optimizer_step, training_step):
+    for suite in (disk, low_rank, optimizer_step, training_step):
         monkeypatch.setattr(
             suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
         )
@@ -111,7 +114,17 @@ def test_disk_rows_move_the_bytes_that_they_say(tmp_path: Path) -> None:
     assert exact["share_of_plain"] == exact["rate"] / exact["plain_rate"]
 
 
-def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys) -> None:
+@pytest.mark.usefixtures("in_this_process")
+def test_low_rank_rows_are_timed_beside_their_peers(tmp_path: Path) -> None:
+    rows = run_command(tmp_path, "--suites", "low-rank", "--rows", "*-fp32")["low-rank"]["rows"]
+    if rows["shardwise-galore-fp32"]["status"] == "skipped":
+        pytest.skip("galore-torch is not installed")
+    assert rows["shardwise-galore-fp32"]["least_energy"] == pytest.approx(1, abs=1e-3)
+    for row in rows.values():
+        assert row["step_speed_up"] == row["peer_step_seconds"] / row["step_seconds"]
+
+
+def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys, monkeypatch) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -121,7 +134,11 @@ def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys) -> None:
     JOBS["tiny"].build_model(torch.device("cpu")).save_pretrained(tmp_path)
     recipe = ["--model", str(tmp_path), "--out", str(tmp_path), "--steps", "8", "--sequence", "16"]
 
-    quality.main([*recipe, "--lrs", "1e-2"])
+    monkeypatch.setitem(PAIRS["galore"].options, "rank", 8)
+    monkeypatch.setattr(quality, "ROWS", quality.ROWS | low_rank_rows("galore", PAIRS["galore"]))
+    rows = ["adamw", "adamw-compact", "zenflow", "galore", "galore-stochastic"]
+    rows += ["galore-peer"] if find_spec("galore_torch") else []
+    quality.main([*recipe, "--lrs", "1e-2", "--rows", *rows])
     reference, *others = json.loads((tmp_path / "results.json").read_text())["runs"]
     first, *_, last = reference["held_out"]
     assert last < first - 0.5

@@ -14,7 +14,8 @@ from benchmarks.report import Column, Table, progress
 COLUMNS = [
     Column("before", "Before", ".4f"),
     Column("after", "After", ".4f"),
-    Column("share", "Share of AdamW's gain", ".1%"),
+    Column("share", "Of AdamW's gain at that rate", ".1%"),
+    Column("share_of_best", "Of its best", ".1%"),
 ]
 
 
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality")
     add = parser.add_argument
     add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS), help="default: all")
-    add("--lrs", nargs="+", type=float, default=[3e-4, 1e-4], help="default: %(default)s")
+    add("--lrs", nargs="+", type=float, help="default: three for each row")
     add("--model", default=Recipe.model, help="default: %(default)s")
     for name in ("steps", "batch", "sequence"):
         add(f"--{name}", type=positive, default=getattr(Recipe, name), help="default: %(default)s")
@@ -39,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if results["recipe"] != asdict(recipe):
             parser.error(f"{file} is of another recipe: {results['recipe']}")
     runs = results["runs"]
-    for lr in args.lrs:
-        for name in dict.fromkeys([REFERENCE, *args.rows]):
+    for name in args.rows:
+        for lr in args.lrs or ROWS[name].lrs:
             if not any((run["row"], run["lr"]) == (name, lr) for run in runs):
                 runs.append({"row": name, "lr": lr, **fine_tune(recipe, ROWS[name], lr)})
                 progress(f"{name} at {lr:g}: {runs[-1]['held_out'][-1]:.4f}")
@@ -60,7 +61,8 @@ def tabulate(recipe: Recipe, runs: list[dict]) -> Table:
             "status": "ok",
             "before": run["held_out"][0],
             "after": run["held_out"][-1],
-            "share": gain(run) / references[run["lr"]],
+            "share": gain(run) / references[run["lr"]] if run["lr"] in references else None,
+            "share_of_best": gain(run) / max(references.values()) if references else None,
         }
         for run in runs
     }
@@ -77,7 +79,7 @@ def draw(runs: list[dict], path: Path) -> None:
     for lr, panel in zip(lrs, panels, strict=True):
         for run in (run for run in runs if run["lr"] == lr):
             style = "o-" if run["row"] == REFERENCE else ".--"
-            color = f"C{list(ROWS).index(run['row'])}"
+            color = f"C{list(dict.fromkeys(r['row'] for r in runs)).index(run['row'])}"
             panel.plot(run["steps"], run["held_out"], style, color=color, label=run["row"])
         panel.set(title=f"lr {lr:g}", xlabel="step")
         panel.legend(frameon=False)

@@ -2,12 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks.quality.rows import Row
 
 EVALUATIONS = 5
 HELD_OUT_SEQUENCES = 16
@@ -47,10 +48,10 @@ def shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
-def fine_tune(recipe: Recipe, build: Callable[..., torch.optim.Optimizer], lr: float) -> dict:
+def fine_tune(recipe: Recipe, row: Row, lr: float) -> dict:
     """The held-out loss by step, and each step's training loss.
 
-    The optimizer has bf16 weights and gradients. A copy computes in fp32, which any CPU can do.
+    Our optimizers have bf16 weights and gradients. A copy computes in fp32, which any CPU can do.
     """
     from transformers import AutoModelForCausalLM
 
@@ -58,12 +59,8 @@ def fine_tune(recipe: Recipe, build: Callable[..., torch.optim.Optimizer], lr: f
     train, held_out = (part.to(device) for part in load_sequences(recipe))
     model = AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.bfloat16).to(device)
     wide = copy.deepcopy(model).float()
-    pairs = list(zip(model.parameters(), wide.parameters(), strict=True))
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimizer = build(groups, lr=lr, weight_decay=0.01, max_grad_norm=1.0, model=model)
+    pairs = [] if row.needs_fp32 else list(zip(model.parameters(), wide.parameters(), strict=True))
+    optimizer = row.build(wide if row.needs_fp32 else model, lr=lr, weight_decay=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, recipe.lr_factor)
 
     curve, losses = {0: evaluate(wide, held_out)}, []
@@ -74,6 +71,7 @@ def fine_tune(recipe: Recipe, build: Callable[..., torch.optim.Optimizer], lr: f
         for narrow, param in pairs:
             narrow.grad, param.grad = param.grad.bfloat16(), None
         optimizer.step()
+        optimizer.zero_grad()
         scheduler.step()
         if step == recipe.steps and hasattr(optimizer, "flush"):
             optimizer.flush()

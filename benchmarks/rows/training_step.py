@@ -14,6 +14,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import shardwise as sw
 from benchmarks.pcie import Traffic
+from benchmarks.rows.low_rank import PAIRS, Pair
 from benchmarks.rows.masters import Masters
 
 ADAMW = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -110,6 +111,25 @@ def torch_loop(model: Module, tokens: Tensor) -> Loop:
     return plain_loop(model, tokens, update)
 
 
+def low_rank_rows(name: str) -> dict[str, Row]:
+    def pair_for(model: Module) -> Pair:
+        return PAIRS[name].at_most(rank=model.config.hidden_size // 4)
+
+    def ours(params: Any, model: Module, **keywords: Any) -> Any:
+        return PAIRS[name].ours(params, model=model, **pair_for(model).options, **keywords)
+
+    def peer(model: Module, tokens: Tensor) -> Loop:
+        optimizer = pair_for(model).peer_for(model, MAX_GRAD_NORM, **ADAMW)
+        return plain_loop(model, tokens, optimizer.step)
+
+    layerwise = {"overlap": "backward", "rounding": "stochastic", "precision": "compact"}
+    return {
+        f"shardwise-{name}": shardwise_row("device", optimizer_class=ours),
+        f"shardwise-{name}-layerwise": shardwise_row("device", optimizer_class=ours, **layerwise),
+        f"{name}-peer": Row(peer, fp32_state=False, packages=(PAIRS[name].package,)),
+    }
+
+
 def fsdp2_offload_loop(model: Module, tokens: Tensor) -> Loop:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -176,7 +196,7 @@ def start_single_rank(backend: str) -> None:
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
 
 
-# Rows run in this order. Ours come first, as the peers take minutes to set up.
+# Rows run in this order. The peers that take minutes to set up come last.
 ROWS = {
     "floor": Row(partial(plain_loop, update=nothing), clips=None, fp32_state=None),
     "shardwise-device": shardwise_row("device"),
@@ -210,6 +230,7 @@ ROWS = {
         "cpu", Traffic(2.5, "forward"), optimizer_class=sw.ZenFlow, overlap="forward"
     ),
     "shardwise-zenflow-disk": shardwise_row("disk", optimizer_class=sw.ZenFlow, overlap="forward"),
+    **{key: row for name in PAIRS for key, row in low_rank_rows(name).items()},
     "torch": Row(torch_loop),
     "deepspeed-reflow": deepspeed_row(needs_gpu=True, stage=3, reflow={}),
     "deepspeed-offload": deepspeed_row(stage=2),

@@ -10,13 +10,18 @@ if TYPE_CHECKING:
     from shardwise.checkpoint.loading import load
     from shardwise.checkpoint.saving import save
     from shardwise.optim.adamw import AdamW
+    from shardwise.optim.apollo import Apollo, ApolloMini
+    from shardwise.optim.galore import GaLore
     from shardwise.optim.zenflow import ZenFlow
     from shardwise.parallel.engines import shard
     from shardwise.storage.policy import Storage
 
 __all__ = [
     "AdamW",
+    "Apollo",
+    "ApolloMini",
     "CheckpointError",
+    "GaLore",
     "Storage",
     "ZenFlow",
     "export",
@@ -29,7 +34,10 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "AdamW": "optim.adamw",
+    "Apollo": "optim.apollo",
+    "ApolloMini": "optim.apollo",
     "CheckpointError": "checkpoint.errors",
+    "GaLore": "optim.galore",
     "Storage": "storage.policy",
     "ZenFlow": "optim.zenflow",
     "export": "checkpoint.exporting",

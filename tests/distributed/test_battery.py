@@ -30,6 +30,10 @@ OPTIMIZERS = {
     "compact adamw": Entry(sw.AdamW, "compact", 1e-2),
     # The checkpoints below fall in the middle of windows, and before and after selections.
     "zenflow": Entry(partial(sw.ZenFlow, update_interval=3, select_interval=5)),
+    # And before and after new projections.
+    "apollo": Entry(partial(sw.Apollo, rank=8, update_proj_gap=3)),
+    "apollo mini": Entry(partial(sw.ApolloMini, update_proj_gap=3, rounding="stochastic")),
+    "galore": Entry(partial(sw.GaLore, rank=4, update_proj_gap=3)),
 }
 TIERS = {
     "device": {},

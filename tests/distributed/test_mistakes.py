@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import shardwise as sw
 from shardwise.parallel.internals import timeout_of
 from shardwise.parallel.ranks import host_group
-from support.models import awkward, tokens
-from support.training import assert_close, build
+from support.models import awkward, tokens, two_groups
+from support.training import assert_close, assert_identical, build, train
 
 
 def thaw_after_wrapping(path):
@@ -29,11 +29,14 @@ def discard_the_wrapper(path):
 
 
 def build_the_optimizer_first(path):
+    """That is no mistake: its groups follow the parameters."""
     model = awkward()
-    optimizer = sw.AdamW(model.parameters())
-    sw.shard(model, 3)(tokens(0)).backward()
-    with pytest.raises(ValueError, match=r"build the optimizer after shardwise\.shard"):
-        optimizer.step()
+    groups = two_groups(model)
+    early = sw.Apollo(groups, lr=1e-3, rank=4, model=model)
+    train(sw.shard(model, 3), early, range(2))
+    expected = build(stage=3, optimizer_class=sw.Apollo, rank=4)
+    train(*expected, range(2))
+    assert_identical(sw.full_state_dict(model, early), sw.full_state_dict(*expected))
 
 
 def have_values_on_one_rank(path):

@@ -5,11 +5,14 @@ from shardwise import kernels
 from shardwise.kernels import cpu, reference
 from shardwise.kernels.master import WEIGHT_DTYPES
 from support.kernel_cases import (
+    DESCENT_DTYPES,
     DTYPE_PAIRS,
     check_accumulate,
     check_adamw,
     check_columns_adamw,
     check_compact_adamw,
+    check_descend,
+    check_gaussian,
     check_squares,
 )
 from support.processes import finish, start_python
@@ -27,6 +30,11 @@ def test_the_other_numba_kernels_equal_the_reference(dtype):
     check_compact_adamw(cpu, "cpu", dtype, dtype)
 
 
+@pytest.mark.parametrize("dtypes", DESCENT_DTYPES, ids=str)
+def test_numba_descends_as_the_reference_does(dtypes):
+    check_descend(cpu, "cpu", dtypes)
+
+
 @pytest.mark.parametrize("backend", [cpu, reference])
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_squares_equal_an_exact_sum(backend, dtype):
@@ -42,6 +50,8 @@ def test_threads_may_part_in_the_middle_of_a_tensor(threads):
         check_compact_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, ((701, 333), (3, 150_001)))
         check_columns_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, [((701, 999), 70)])
         check_accumulate(cpu, "cpu", torch.bfloat16, torch.bfloat16, 200_001)
+        check_descend(cpu, "cpu", DESCENT_DTYPES[-1], 333, 701)
+        check_gaussian(cpu, "cpu", (0, 1, 700_001))
         check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
     finally:
         torch.set_num_threads(before)
@@ -65,6 +75,9 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     for total_dtype in (torch.bfloat16, torch.float32):
         check_accumulate(backend, "cuda", total_dtype, grad_dtype)
     check_squares(backend, "cuda", grad_dtype)
+    check_gaussian(backend, "cuda")
+    for dtypes in DESCENT_DTYPES:
+        check_descend(backend, "cuda", dtypes)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton can run here")

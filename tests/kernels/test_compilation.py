@@ -5,13 +5,22 @@ import re
 import pytest
 import torch
 
-from shardwise.kernels import AccumulateBatch, ColumnsAdamWBatch, CompactAdamWBatch, SquaresBatch
+from shardwise.kernels import (
+    AccumulateBatch,
+    ColumnsAdamWBatch,
+    CompactAdamWBatch,
+    Descent,
+    GaussianBatch,
+    SquaresBatch,
+)
 from shardwise.kernels.master import WEIGHT_DTYPES
 from support.kernel_cases import (
+    DESCENT_DTYPES,
     batch_of,
     random_accumulate_task,
     random_columns_task,
     random_compact_task,
+    random_descent,
     random_task,
 )
 
@@ -50,6 +59,8 @@ def gpu(monkeypatch, tmp_path):
     for module, name in (
         (gpu.exact, "adamw_kernel"),
         (gpu.compact, "compact_adamw_kernel"),
+        (gpu.descent, "descend_kernel"),
+        (gpu.noise, "gaussian_kernel"),
         (gpu.totals, "accumulate_kernel"),
         (gpu.squares, "squares_kernel"),
     ):
@@ -93,6 +104,17 @@ def test_hot_columns_and_totals_are_strict(gpu, dtype, count, guard):
     for kernel in (gpu.exact.adamw_kernel, gpu.totals.accumulate_kernel):
         assert "mul.rn" in kernel.ptx
         assert not re.search(r"\bfma\.|\.approx|div\.full", kernel.ptx)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "scales"),
+    list(zip(DESCENT_DTYPES, [None, (6, 1), None, (6, 1), (6, 576)], strict=True)),
+)
+def test_descent_and_noise_are_strict_and_vectorised(gpu, dtypes, scales):
+    gpu.descend(batch_of([random_descent((4, 576), dtypes, scales, guard=1.0)], Descent))
+    gpu.gaussian(GaussianBatch([torch.empty(4096)], [(1, 2**32 - 1)], [1]))
+    for kernel in (gpu.descent.descend_kernel, gpu.noise.gaussian_kernel):
+        assert not re.search(r"\bfma\.|\.approx|\.f64|\b(?:ld|st)\.global\.b(?:8|16)", kernel.ptx)
 
 
 @pytest.mark.parametrize("size", [1, 4096])

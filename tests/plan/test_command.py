@@ -65,7 +65,7 @@ def test_zenflow_writes_a_share_and_keeps_three_bytes_on_the_gpu(plan, arguments
         "plans"
     ]
     assert adamw["disk_write_bytes_per_step"] == 10 * SEVEN_BILLION
-    writes = pytest.approx(10 * SEVEN_BILLION / interval, rel=1e-3)
+    writes = pytest.approx(10 * SEVEN_BILLION * (0.99 / interval + 0.01), rel=1e-3)
     assert zenflow["disk_write_bytes_per_step"] == writes
     assert zenflow["gpu_bytes"] - adamw["gpu_bytes"] == pytest.approx(3 * SEVEN_BILLION, rel=1e-2)
     assert adamw["step_seconds"] > 3 * zenflow["step_seconds"]

@@ -11,11 +11,14 @@ from shardwise.kernels import (
     AdamWCoefficients,
     ColumnsAdamWBatch,
     CompactAdamWBatch,
+    Descent,
+    GaussianBatch,
     SquaresBatch,
     codes,
     reference,
 )
 from shardwise.kernels.master import WEIGHT_DTYPES, convert_remainder, split_master
+from shardwise.kernels.noise import key_of, noise_seed, stream_words
 
 DTYPE_PAIRS = list(itertools.product(WEIGHT_DTYPES, WEIGHT_DTYPES))
 ODD_VALUES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 65504.0]
@@ -52,10 +55,12 @@ def random_compact_task(shape, weight_dtype, grad_dtype, step, guard=None):
     extension = extension if extension is None else convert_remainder(extension, torch.int8)
     m[-1:], v[-1:], grad[-1:] = 0, 0, 0
     coded = *encoded(m**3, torch.int8), *encoded(v**9, torch.uint8)
-    return weight, extension, grad, *coded, codes.noise_seed(step, 2**33), coefficients, guard
+    return weight, extension, grad, *coded, noise_seed(step, 2**33), coefficients, guard
 
 
 def batch_of(tasks, kind=AdamWBatch):
+    if kind is Descent:
+        return [Descent(*task) for task in tasks]
     return kind(*zip(*tasks, strict=True))
 
 
@@ -111,6 +116,48 @@ def check_accumulate(backend, device, total_dtype, grad_dtype, size=2500):
     compare(reference.accumulate, backend.accumulate, AccumulateBatch, tasks, device, changed=0)
 
 
+# Weights, their extensions, and directions.
+DESCENT_DTYPES = [
+    (torch.float32, None, torch.float32),
+    (torch.float16, torch.float32, torch.float16),
+    (torch.bfloat16, torch.int16, torch.float32),
+    (torch.bfloat16, torch.int8, torch.bfloat16),
+    (torch.bfloat16, None, torch.bfloat16),
+]
+
+
+def random_descent(shape, dtypes, scales=None, span=1, guard=None):
+    weight, extension, grad, *_, guard = random_task(math.prod(shape), *dtypes[::2], 1, guard)
+    extension = dtypes[1] and convert_remainder(extension, dtypes[1]).view(shape)
+    tensors = weight.view(shape), extension, grad.view(shape)
+    return (
+        *tensors,
+        0.999,
+        0.03,
+        noise_seed(3, 2**31),
+        guard,
+        scales and torch.rand(scales),
+        span,
+        2,
+    )
+
+
+def check_descend(backend, device, dtypes, rows=5, width=600):
+    torch.manual_seed(0)
+    scalings = [(None, 1), ((rows + 2, 1), 1), ((rows, 1), 3), ((rows, width), 3)]
+    tasks = [random_descent((n, width), dtypes, *each) for n in (0, rows) for each in scalings]
+    tasks += [random_descent((2, 9), dtypes, guard=g) for g in (2.0, math.inf, math.nan)]
+    compare(reference.descend, backend.descend, Descent, tasks, device, changed=0)
+
+
+def check_gaussian(backend, device, sizes=(0, 1, 20_000)):
+    words = [stream_words(key_of(size), 2**32 - 5) for size in sizes]
+    expected, actual = ([torch.empty(n, device=d) for n in sizes] for d in ("cpu", device))
+    reference.gaussian(GaussianBatch(expected, words, [0.3] * len(sizes)))
+    backend.gaussian(GaussianBatch(actual, words, [0.3] * len(sizes)))
+    assert torch.equal(torch.cat(actual).cpu(), torch.cat(expected))
+
+
 def compare(reference_kernel, kernel, kind, tasks, device, changed=3):
     """Of the last three tasks, only the first has a finite guard."""
     copies = [copy_to(task, device) for task in tasks]
@@ -155,4 +202,7 @@ if __name__ == "__main__":
             check_accumulate(gpu, "cpu", *pair)
     for dtype in WEIGHT_DTYPES:
         check_squares(gpu, "cpu", dtype)
+    for dtypes in DESCENT_DTYPES:
+        check_descend(gpu, "cpu", dtypes)
+    check_gaussian(gpu, "cpu")
     print("checked", len(DTYPE_PAIRS))

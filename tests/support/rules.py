@@ -1,9 +1,13 @@
-"""A second algorithm, written as a user of the scheduler would, which needs all three phases."""
+"""A second algorithm, written as a user of the scheduler would, which needs the other ranks."""
+
+from dataclasses import replace
 
 import torch
 
 from shardwise.kernels.master import join_master, store_master
 from shardwise.optim.base import Optimizer
+from shardwise.schedule.asks import Total
+from shardwise.schedule.fields import row_width
 from shardwise.schedule.rule import Rule, State
 
 
@@ -13,11 +17,13 @@ class ColumnMomentumRule(Rule):
     def check(self, options):
         assert options["lr"] >= 0
 
-    def measures(self, update):
+    def prepares(self, update):
         return True
 
-    def measure(self, grad, update):
-        return grad.double().square().sum(dim=0)
+    def prepare(self, update, shard):
+        grad = shard.gradient().double()
+        rows = grad if grad.ndim == 1 else grad.view(-1, row_width(shard.shape))
+        return replace(update, plan=(yield Total(rows.square().sum(dim=0))))
 
     def apply(self, chunk):
         for weight, extension, grad, momentum, update in zip(
@@ -26,7 +32,7 @@ class ColumnMomentumRule(Rule):
         ):
             if update.guard is not None and not update.guard.isfinite():
                 continue
-            norms = update.sums.sqrt().float() * chunk.grad_scale
+            norms = update.plan.sqrt().float() * chunk.grad_scale
             momentum.mul_(0.9).add_(grad.float() * chunk.grad_scale / (norms + 0.1))
             master = join_master(weight, extension) - update.options["lr"] * momentum
             store_master(master, weight, extension)

@@ -50,6 +50,7 @@ def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dic
         level[str(address[-1])] = value
     for name, slot in picture.slots.items():
         _join_moments(result["optimizer"]["state"][name], slot)
+        result["model"][name] = result["model"][name].float()  # for a weight with no extension
     for alias, name in picture.ties.items():
         result["model"][alias] = result["model"][name]
     return result

@@ -13,6 +13,7 @@ from shardwise.optim.state_dict import progress_tensors
 from shardwise.parallel.internals import reshard
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.structure import parameter_names, plain_name
+from shardwise.schedule.binding import follow_replacements
 from shardwise.schedule.fields import EXTENSION_NAMES
 from shardwise.schedule.hot import HotColumns
 from shardwise.schedule.slots import Slot
@@ -160,6 +161,7 @@ def _add_weight(picture: Picture, name: str, value: Tensor, slot: Slot | None) -
 
 def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> None:
     names = parameter_names(model)
+    follow_replacements(optimizer.param_groups)
     for index, group in enumerate(optimizer.param_groups):
         if strangers := [param for param in group["params"] if id(param) not in names]:
             raise ValueError(
@@ -173,7 +175,9 @@ def _add_optimizer(picture: Picture, model: nn.Module, optimizer: Optimizer) -> 
         picture.slots[names[key]] = slot
         home = ("optimizer", "state", names[key])
         for name, tensor in progress_tensors(slot).items():
-            picture.tensors[*home, name] = LiveTensor.whole(tensor)
+            is_cut = name in slot.needs.sharded_memo
+            live = LiveTensor.of(slot.layout, tensor) if is_cut else LiveTensor.whole(tensor)
+            picture.tensors[*home, name] = live
         for name, tensor in slot.state().items():
             if name not in EXTENSION_NAMES:
-                picture.tensors[*home, name] = LiveTensor.of(slot.layout, tensor)
+                picture.tensors[*home, name] = LiveTensor.of(slot.layout_of(name), tensor)

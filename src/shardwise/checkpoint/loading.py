@@ -95,7 +95,7 @@ class _Load:
             if self._computed:
                 self._model.load_state_dict(self._computed, strict=False)
             for name, slot in self._picture.slots.items():
-                slot.set_progress(*self._progress.get(name, (0, slot.needs.memo)))
+                slot.set_progress(*self._progress.get(name, (0, slot.first_memo)))
                 if name not in self._progress:
                     slot.reset()
         if optimizer is not None:
@@ -146,28 +146,29 @@ class _Load:
 
     def _plan_state(self, name: str, home: Address, found: set[str]) -> None:
         stored, slot = self._stored, self._picture.slots[name]
-        shape = slot.layout.shape
         try:
-            saved = saved_fields(slot.needs, shape, found)
-            memo = read_memo(slot.needs.memo, slot.width, lambda key: stored.read((*home, key)))
+            saved = saved_fields(slot.needs, slot.layout.shape, found)
+            memo = read_memo(slot.needs, slot.layout, lambda key: stored.read((*home, key)))
         except ValueError as error:
             raise ValueError(f"{name} {error}") from None
         if foreign := found & (EXTENSION_NAMES - slot.fields.keys()):
             raise ValueError(f"{name} has a {min(foreign)}, which is for another type of weight")
         self._progress[name] = read_step(stored.read((*home, "step")), name), memo
-        own = {key: LiveTensor.of(slot.layout, t) for key, t in slot.portable_state().items()}
+        own = {
+            key: LiveTensor.of(slot.layout_of(key), t) for key, t in slot.portable_state().items()
+        }
         for key in sorted(own.keys() & found):
             self._plan_tensor((*home, key), own[key])
         for key in sorted(saved.keys() - own.keys()):
             field = saved[key]
-            matching.check_tensor(stored, (*home, key), field.shape(shape, shape), field.dtype)
+            matching.check_tensor(stored, (*home, key), field.shape(field.of), field.dtype)
         for key in slot.needs.state:
             if (key in saved) != (key in own):
                 coded = coded_names(key)
                 there, here = ([key], coded) if key in saved else (coded, [key])
-                scales_shape = {**saved, **slot.fields}[coded[1]].shape(shape, shape)
+                scales = {**saved, **slot.fields}[coded[1]]
                 addresses, targets = [(*home, k) for k in there], [own[k] for k in here]
-                self._reads += recodes(stored, addresses, targets, scales_shape)
+                self._reads += recodes(stored, addresses, targets, scales.shape(scales.of))
         weight = self._picture.tensors["model", name]
         weight.hot = slot.hot_extension(memo)
         if slot.extension in found:  # torch saved our state dict, so the model's are not masters

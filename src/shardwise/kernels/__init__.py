@@ -13,6 +13,8 @@ from shardwise.kernels.arguments import (
     AdamWCoefficients,
     ColumnsAdamWBatch,
     CompactAdamWBatch,
+    Descent,
+    GaussianBatch,
     SquaresBatch,
 )
 
@@ -22,6 +24,8 @@ __all__ = [
     "AdamWCoefficients",
     "ColumnsAdamWBatch",
     "CompactAdamWBatch",
+    "Descent",
+    "GaussianBatch",
     "SquaresBatch",
     "backend_for",
 ]
@@ -37,6 +41,10 @@ class Backend(Protocol):
     def columns_adamw(self, batch: ColumnsAdamWBatch) -> None: ...
 
     def compact_adamw(self, batch: CompactAdamWBatch) -> None: ...
+
+    def descend(self, descents: list[Descent]) -> None: ...
+
+    def gaussian(self, batch: GaussianBatch) -> None: ...
 
     def sum_squares(self, batch: SquaresBatch) -> None: ...
 

@@ -77,7 +77,7 @@ class CompactAdamWBatch(NamedTuple):
     exp_avg_scales: Sequence[Tensor]
     exp_avg_sq_codes: Sequence[Tensor]
     exp_avg_sq_scales: Sequence[Tensor]
-    seeds: Sequence[int]  # from `codes.noise_seed`
+    seeds: Sequence[int]  # from `noise.noise_seed`
     coefficients: Sequence[AdamWCoefficients]
     guards: Sequence[Tensor | None]
 
@@ -96,6 +96,33 @@ class ColumnsAdamWBatch(NamedTuple):
     columns: Sequence[Tensor]
     coefficients: Sequence[AdamWCoefficients]
     guards: Sequence[Tensor | None]
+
+
+class Descent(NamedTuple):
+    """`master * decay - direction * (scale * step_size)`, on one matrix.
+
+    `scales` is an fp32 matrix, of one column or as many as the weight has. Each of its rows serves
+    `span` rows of a taller tensor, in which the weight starts at `first_row`.
+    """
+
+    weight: Tensor
+    extension: Tensor | None  # of either precision; a bf16 weight may have none
+    direction: Tensor
+    decay: float
+    step_size: float
+    seed: int  # from `noise.noise_seed`
+    guard: Tensor | None
+    scales: Tensor | None = None
+    span: int = 1
+    first_row: int = 0
+
+
+class GaussianBatch(NamedTuple):
+    """Fill each fp32 tensor with noise, whose standard deviation is its scale."""
+
+    outs: Sequence[Tensor]
+    words: Sequence[tuple[int, int]]  # from `noise.stream_words`
+    scales: Sequence[float]
 
 
 class AccumulateBatch(NamedTuple):

@@ -8,13 +8,11 @@ the distances, so that an average which moves by less than one code a step still
 depends only on the step and on a value's index in the logical tensor.
 """
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-Word = TypeVar("Word", int, Tensor)
+from shardwise.kernels.noise import square_root
 
 GROUP = 128
 
@@ -29,31 +27,10 @@ LARGEST_BITS = 0x7E800000
 
 #: Of a value's 32 bits of noise, the remainder takes the low 8 and each moment 12.
 NOISE_LEVELS = 1 << 12
-NOISE_STRIDE = 0x9E3779B1
-# Chris Wellons's "lowbias32" integer hash.
-HASH_FACTORS = (0x7FEB352D, 0x846CA68B)
-_WORD = 0xFFFFFFFF
 
 
 def groups_in(width: int) -> int:
     return -(-width // GROUP)
-
-
-def noise_seed(step: int, origin: int) -> int:
-    """For a run of values of which the first has index `origin` in the logical tensor."""
-    return (_hash(step & _WORD) + origin * NOISE_STRIDE) & _WORD
-
-
-def rounding_noise(seed: int, like: Tensor) -> Tensor:
-    """32 bits for each value, in int64."""
-    index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    return _hash((index * NOISE_STRIDE + seed) & _WORD)
-
-
-def _hash(word: Word) -> Word:
-    word = ((word ^ (word >> 16)) * HASH_FACTORS[0]) & _WORD
-    word = ((word ^ (word >> 15)) * HASH_FACTORS[1]) & _WORD
-    return word ^ (word >> 16)
 
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
@@ -89,8 +66,3 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Tensor | None =
         code = torch.where(rows > 0, code.clamp(min=LEAST_SQUARES_CODE), code)
     codes.copy_(code.view(codes.shape))
     scales.copy_(scale)
-
-
-def square_root(values: Tensor) -> Tensor:
-    """Torch's own fp32 square root is not correctly rounded on every CPU."""
-    return values.double().sqrt_().float()

@@ -3,7 +3,7 @@
 - fp32 weights are their own master, and have no extension.
 - A bf16 weight is the master's top 16 bits, rounded half away from zero. The extension is the
   signed 16-bit remainder, so the pair is the master bit for bit. Compact state keeps only the
-  remainder's top 8 bits.
+  remainder's top 8 bits. With no remainder at all, the weight is rounded up or down at random.
 - An fp16 weight's extension is the whole master.
 
 The weight always wins. One that the user overwrites keeps at most half an ulp of the old
@@ -60,10 +60,11 @@ def convert_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
 def store_master(
     master: Tensor, weight: Tensor, extension: Tensor | None, noise: Tensor | None = None
 ) -> None:
-    """Write the pair. An 8-bit remainder is rounded by `noise` below 256, or to the nearest."""
-    if noise is not None and extension is not None and extension.dtype == torch.int8:
+    """Write the pair. Bits that it has no room for are rounded by `noise`, or to the nearest."""
+    lost = 0xFFFF if extension is None else 0xFF if extension.dtype == torch.int8 else 0
+    if noise is not None and lost and weight.dtype == torch.bfloat16:
         bits = master.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
-        master = bits.add_(noise.int()).bitwise_and_(-0x100).view(torch.float32)
+        master = bits.add_((noise & lost).int()).bitwise_and_(~lost).view(torch.float32)
     new_weight, new_extension = split_master(master, weight.dtype)
     weight.copy_(new_weight)
     if extension is not None and new_extension is not None:

@@ -10,9 +10,12 @@ from shardwise.kernels.arguments import (
     AdamWCoefficients,
     ColumnsAdamWBatch,
     CompactAdamWBatch,
+    Descent,
+    GaussianBatch,
     SquaresBatch,
 )
 from shardwise.kernels.master import join_master, store_master
+from shardwise.kernels.noise import gaussian_noise, rounding_noise, square_root
 
 # A whole gradient in fp64 might not fit the device.
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -25,7 +28,7 @@ def _next_master(
     grad = grad.float() * c.grad_scale
     exp_avg += (grad - exp_avg) * c.one_minus_beta1
     exp_avg_sq.copy_(exp_avg_sq * c.beta2 + grad * c.one_minus_beta2 * grad)
-    denominator = codes.square_root(exp_avg_sq) * c.root_correction + c.eps
+    denominator = square_root(exp_avg_sq) * c.root_correction + c.eps
     return master * c.decay - exp_avg * c.step_size / denominator
 
 
@@ -44,8 +47,8 @@ def compact_adamw(batch: CompactAdamWBatch) -> None:
             m_codes, m_scales, v_codes, v_scales = coded
             m, v = codes.decode(m_codes, m_scales), codes.decode(v_codes, v_scales)
             master = _next_master(join_master(weight, extension), grad, m, v, c)
-            noise = codes.rounding_noise(seed, weight)
-            store_master(master, weight, extension, noise & 0xFF)
+            noise = rounding_noise(seed, weight)
+            store_master(master, weight, extension, noise)
             codes.encode(m, m_codes, m_scales, (noise >> 8) & 0xFFF)
             codes.encode(v, v_codes, v_scales, noise >> 20)
 
@@ -59,6 +62,22 @@ def columns_adamw(batch: ColumnsAdamWBatch) -> None:
             )
         )
         weight[:, columns] = chosen
+
+
+def descend(descents: list[Descent]) -> None:
+    for d in descents:
+        if d.guard is None or d.guard.isfinite():
+            steps: Tensor | float = d.step_size
+            if d.scales is not None:
+                rows = d.first_row + torch.arange(len(d.weight), device=d.weight.device)
+                steps = d.scales[rows // d.span] * d.step_size
+            master = join_master(d.weight, d.extension) * d.decay - d.direction.float() * steps
+            store_master(master, d.weight, d.extension, rounding_noise(d.seed, d.weight))
+
+
+def gaussian(batch: GaussianBatch) -> None:
+    for out, words, scale in zip(*batch, strict=True):
+        out.copy_(gaussian_noise(words, out) * scale)
 
 
 def accumulate(batch: AccumulateBatch) -> None:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from shardwise import kernels
 from shardwise.kernels import AdamWBatch, AdamWCoefficients, CompactAdamWBatch
-from shardwise.kernels.codes import noise_seed
+from shardwise.kernels.noise import noise_seed
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_number
 from shardwise.schedule.rule import Chunk, Options, Rule, State, Update, coded_names

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from shardwise.optim.state_dict import check_state, export_slot, merge_groups
 from shardwise.parallel.internals import HANDLES_GRAD_SCALER
-from shardwise.schedule.binding import Groups
+from shardwise.schedule.binding import Groups, follow_replacements
 from shardwise.schedule.failure import excuse_failures
 from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.intake import evict_intakes
@@ -184,6 +184,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(f"{min(misplaced)} is for the whole optimizer, not for a group")
             self._rule.check({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        follow_replacements([param_group])
         evict_intakes(map(id, param_group["params"]))
         excuse_failures(map(id, param_group["params"]))
 

@@ -1,6 +1,7 @@
 """Checks of hyperparameters."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 from torch import Tensor
@@ -14,6 +15,17 @@ def require_number(
         bound = f" and below {below}" if below < math.inf else ""
         bound += f" and at most {at_most}" if at_most < math.inf else ""
         raise ValueError(f"{name} must be a finite number, at least 0{bound}, not {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
 def require_count(name: str, value: object, *, least: int) -> None:

@@ -65,7 +65,7 @@ def _recode(name: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -
 
 
 def progress_tensors(slot: Slot) -> dict[str, Tensor]:
-    """The step and the memo, which every rank has whole."""
+    """The step and this rank's memo."""
     step = torch.tensor(float(slot.step), dtype=torch.float32, device="cpu")
     return {"step": step, **memo_tensors(slot.memo)}
 
@@ -79,8 +79,12 @@ def read_step(step: object, name: str) -> int:
 
 
 def export_slot(slot: Slot) -> dict[str, Tensor]:
-    state = {name: slot.layout.logical(tensor) for name, tensor in slot.portable_state().items()}
-    return progress_tensors(slot) | state
+    return {
+        name: slot.layout_of(name).logical(tensor)
+        if name in slot.fields or name in slot.needs.sharded_memo
+        else tensor
+        for name, tensor in (progress_tensors(slot) | slot.portable_state()).items()
+    }
 
 
 def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]]) -> Groups:
@@ -118,24 +122,23 @@ def check_state(
         for param, key in zip(group["params"], saved["params"], strict=True):
             entry = entries.pop(key, None)
             if slot := slots.get(id(param)):
-                fresh = Loaded(slot, 0, slot.needs.memo, {})
+                fresh = Loaded(slot, 0, slot.first_memo, {})
                 loads.append(_check_entry(slot, entry) if entry else fresh)
     if entries:
         raise ValueError(f"the saved state has an entry, {next(iter(entries))!r}, in no group")
     if dropped := [load.slot.name for load in loads if load.drops_master]:
         warnings.warn(
-            f"{dropped[0]} was saved with another dtype, so training goes on from the model's "
-            "weights and not from the saved master weights",
+            f"{dropped[0]} was saved with another dtype or rounding, so training goes on from "
+            "the model's weights and not from the saved master weights",
             stacklevel=2,
         )
     return loads
 
 
 def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> Loaded:
-    shape = slot.layout.shape
     try:
-        fields = saved_fields(slot.needs, shape, entry)
-        memo = read_memo(slot.needs.memo, slot.width, entry.get)
+        fields = saved_fields(slot.needs, slot.layout.shape, entry)
+        memo = read_memo(slot.needs, slot.layout, entry.get)
     except ValueError as error:
         raise ValueError(f"the saved state of {slot.name} {error}") from None
     tensors = {}
@@ -147,12 +150,12 @@ def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> Loaded:
             tensors[name] = value  # the extension of another type of weight, which is dropped
             continue
         if in_pairs := name.endswith("remainder") and value.dtype != torch.int8:
-            _check_tensor(what, value, torch.uint8, (*field.shape(shape, shape), 2))
+            _check_tensor(what, value, torch.uint8, (*field.shape(field.of), 2))
         else:
             dtype = torch.int8 if name == "remainder" else field.dtype  # in either precision
-            _check_tensor(what, value, dtype, field.shape(shape, shape))
+            _check_tensor(what, value, dtype, field.shape(field.of))
         try:
-            local = slot.layout.local(value)
+            local = slot.layout.like(field.of).local(value)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
         tensors[name] = local.contiguous().view(torch.int16).squeeze(-1) if in_pairs else local

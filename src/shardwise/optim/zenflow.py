@@ -14,9 +14,21 @@ from shardwise import kernels
 from shardwise.kernels import AccumulateBatch, AdamWCoefficients, ColumnsAdamWBatch
 from shardwise.optim.adamw import ADAMW_OPTIONS, AdamWRule, step_adamw, usual_coefficients
 from shardwise.optim.base import CommonKeywords, Optimizer
-from shardwise.optim.checks import require_count, require_number
+from shardwise.optim.checks import require_choice, require_count, require_flag, require_number
+from shardwise.schedule.asks import GradScale, OnHost, Total
+from shardwise.schedule.fields import row_width
 from shardwise.schedule.hot import HOT_COLUMNS, SELECTIONS, columns_in, hot_memo, move_columns
-from shardwise.schedule.rule import Chunk, Memo, Needs, Options, State, Update, Weight
+from shardwise.schedule.rule import (
+    Chunk,
+    Memo,
+    Needs,
+    Options,
+    Preparing,
+    Shard,
+    State,
+    Update,
+    Weight,
+)
 
 # The window's summed learning rates are divided by its length to this power.
 _COLD_LR_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
@@ -57,47 +69,35 @@ class ZenFlowRule(AdamWRule):
             require_count("update_interval, unless 'auto',", options["update_interval"], least=1)
         elif not options["topk_ratio"]:
             raise ValueError("update_interval='auto' compares with hot columns: raise topk_ratio")
-        if options["cold_lr"] not in _COLD_LR_POWERS:
-            raise ValueError(f"cold_lr must be 'sqrt', 'mean' or 'sum', not {options['cold_lr']!r}")
+        require_choice("cold_lr", options["cold_lr"], list(_COLD_LR_POWERS))
+        require_flag("stagger", options["stagger"])
 
     def needs(self, weights: Sequence[Weight]) -> Sequence[Needs]:
         needs = []
-        loads: dict[int, list[int]] = {}  # by interval, the elements whose windows have each phase
-        for shape, width, dtype, options in weights:
-            ratio, interval = options["topk_ratio"], options["update_interval"]
-            count = max(math.floor(round(ratio * width, 6)), math.ceil(ratio))
-            if len(shape) < 2 or count == width:
-                needs.append(Needs(self.state, hot_columns=width))
+        for weight, phase in zip(weights, _window_phases(weights), strict=True):
+            if (count := _hot_count(weight)) == weight.width:
+                needs.append(Needs(self.state, hot_columns=count))
                 continue
-            phase = 0
-            if options["stagger"] and interval != "auto":
-                load = loads.setdefault(interval, [0] * min(interval, len(weights)))
-                load[turn := load.index(min(load))] += shape.numel()
-                phase = turn * interval // len(load)
             # fp16 has too little range for a sum.
-            total = State(dtype if dtype == torch.bfloat16 else torch.float32, home="gradients")
+            dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
+            total = State(dtype, home="gradients")
             memo = {**hot_memo(count), **_EMPTY_WINDOW, "window_phase": phase}
             needs.append(Needs({**self.state, "window_sum": total}, memo, count))
         return needs
 
-    def measures(self, update: Update) -> bool:
-        return _selects(update) or _is_weighed(update)
+    def prepares(self, update: Update) -> bool:
+        return bool(update.memo)
 
-    def measure(self, grad: Tensor, update: Update) -> Tensor:
-        scores = grad.new_zeros(grad.shape[1], dtype=torch.float64)
-        for rows in grad.split(max(1, _SCORED_AT_ONCE // grad.shape[1])):
-            scores += rows.double().square_().sum(dim=0)
-        return scores
-
-    def decide(self, updates: list[Update], grad_scale: float) -> list[Update]:
-        columns = [_select(u) if _selects(u) else columns_in(u.memo) for u in updates]
-        sizes = iter(_column_norms(updates, columns))
-        return [
-            _decide(update, hot, next(sizes) if _is_weighed(update) else (0, 0), grad_scale)
-            if update.memo
-            else update
-            for update, hot in zip(updates, columns, strict=True)
-        ]
+    def prepare(self, update: Update, shard: Shard) -> Preparing:
+        hot, norms = columns_in(update.memo), (0.0, 0.0)
+        if _selects(update) or _is_weighed(update):
+            scores = yield Total(_column_squares(shard.gradient(), row_width(shard.shape)))
+        if _selects(update):
+            ranked = scores.sort(descending=True, stable=True).indices
+            hot = ranked[: len(update.memo[HOT_COLUMNS])].sort().values
+        if _is_weighed(update) and hot is not None:
+            norms = yield OnHost(_typical_norms(scores, hot))
+        return _decide(update, hot, norms, (yield GradScale()))
 
     def apply(self, chunk: Chunk) -> None:
         if "window_sum" not in chunk.state:
@@ -121,6 +121,24 @@ class ZenFlowRule(AdamWRule):
             _step_hot(part)
 
 
+def _hot_count(weight: Weight) -> int:
+    ratio: float = weight.options["topk_ratio"] if len(weight.shape) > 1 else 1
+    return max(math.floor(round(ratio * weight.width, 6)), math.ceil(ratio))
+
+
+def _window_phases(weights: Sequence[Weight]) -> list[int]:
+    """The largest first, each to the phase that has the fewest trained values so far."""
+    phases = [0] * len(weights)
+    loads: dict[int, list[int]] = {}  # by interval
+    for index, weight in sorted(enumerate(weights), key=lambda item: -item[1].shape.numel()):
+        interval = weight.options["update_interval"]
+        if weight.options["stagger"] and interval != "auto" and _hot_count(weight) < weight.width:
+            load = loads.setdefault(interval, [0] * min(interval, len(weights)))
+            load[turn := load.index(min(load))] += weight.shape.numel() * weight.is_trained
+            phases[index] = turn * interval // len(load)
+    return phases
+
+
 def _steps_after_warm_up(update: Update) -> int:
     steps: int = update.step - update.options["full_warm_up_rounds"]
     return steps
@@ -135,25 +153,20 @@ def _selects(update: Update) -> bool:
 
 def _is_weighed(update: Update) -> bool:
     is_auto = update.options["update_interval"] == "auto"
-    return is_auto and bool(update.memo) and _steps_after_warm_up(update) > 0
+    return is_auto and _steps_after_warm_up(update) > 0
 
 
-def _select(update: Update) -> Tensor:
-    assert update.sums is not None
-    ranked = update.sums.sort(descending=True, stable=True).indices
-    return ranked[: len(update.memo[HOT_COLUMNS])].sort().values
+def _column_squares(grad: Tensor, width: int) -> Tensor:
+    scores = grad.new_zeros(width, dtype=torch.float64)
+    for rows in grad.view(-1, width).split(max(1, _SCORED_AT_ONCE // width)):
+        scores += rows.double().square_().sum(dim=0)
+    return scores
 
 
-def _column_norms(updates: list[Update], columns: list[Tensor | None]) -> list[tuple[float, float]]:
-    """For each weighed gradient, the root mean square norm of hot columns, and of cold ones."""
-    pairs = []
-    for update, hot in zip(updates, columns, strict=True):
-        if _is_weighed(update) and update.sums is not None and hot is not None:
-            cold = update.sums.index_fill(0, hot, 0).sum() / (len(update.sums) - len(hot))
-            pairs.append(torch.stack([update.sums[hot].mean(), cold]).sqrt_())
-    # One copy to the host for them all.
-    found = torch.stack([pair.to(pairs[0].device) for pair in pairs]).tolist() if pairs else []
-    return [(hot, cold) for hot, cold in found]
+def _typical_norms(scores: Tensor, hot: Tensor) -> Tensor:
+    """The root mean square norm of the hot columns, and of the cold ones."""
+    cold = scores.index_fill(0, hot, 0).sum() / (len(scores) - len(hot))
+    return torch.stack([scores[hot].mean(), cold]).sqrt_()
 
 
 def _decide(

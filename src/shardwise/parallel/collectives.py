@@ -1,7 +1,7 @@
 """Collectives that serve many parameters at once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,21 +15,70 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def sum_over_shards(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[Tensor]:
-    """Add each fp64 tensor up over the ranks that hold the other rows: one collective a group."""
-    totals = [partial for partial, _ in partials]
-    batches: dict[tuple[dist.ProcessGroup, str], list[int]] = defaultdict(list)
-    for index, (_, sharding) in enumerate(partials):
+def by_group(
+    shardings: Iterable[Sharding | None],
+) -> dict[tuple["dist.ProcessGroup", str], list[int]]:
+    """The indices of those that cut rows, by their group and the type of device that it speaks.
+
+    Shards may rest on the host while the group speaks only NCCL.
+    """
+    batches = defaultdict(list)
+    for index, sharding in enumerate(shardings):
         if sharding and sharding.dim is not None and sharding.mesh.size(sharding.dim) > 1:
             batches[sharding.mesh.get_group(sharding.dim), sharding.mesh.device_type].append(index)
-    for (group, device_type), indices in batches.items():
-        # Shards may rest on the host while the group speaks only NCCL.
-        flat = torch.cat([totals[index].reshape(-1).to(device_type) for index in indices])
+    return batches
+
+
+def padded_rows(tensor: Tensor, count: int) -> Tensor:
+    if len(tensor) == count:
+        return tensor.contiguous()
+    return torch.cat([tensor, tensor.new_zeros((count - len(tensor), *tensor.shape[1:]))])
+
+
+def sum_over_shards(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[Tensor]:
+    """Add each tensor up over the ranks that hold the other rows: one fp64 collective a group."""
+    totals = [partial for partial, _ in partials]
+    for (group, device_type), indices in by_group(sharding for _, sharding in partials).items():
+        flat = torch.cat([totals[index].reshape(-1).to(device_type) for index in indices]).double()
         dist.all_reduce(flat, group=group)
         parts = flat.split([totals[index].numel() for index in indices])
         for index, part in zip(indices, parts, strict=True):
-            totals[index] = part.view_as(totals[index]).to(totals[index].device)
+            totals[index] = part.view_as(totals[index]).to(totals[index])
     return totals
+
+
+def sum_to_own_rows(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[Tensor]:
+    """The same in fp32, where each rank needs only its rows of the sum."""
+    totals = [partial for partial, _ in partials]
+    for (group, device_type), indices in by_group(sharding for _, sharding in partials).items():
+        ranks = group.size()
+        shares = [
+            padded_rows(totals[i].to(device_type), aligned(len(totals[i]), ranks)).view(ranks, -1)
+            for i in indices
+        ]
+        sizes = [share.shape[1] for share in shares]
+        own = shares[0].new_empty(sum(sizes))
+        dist.reduce_scatter(own, list(torch.cat(shares, dim=1)), group=group)
+        for index, part in zip(indices, own.split(sizes), strict=True):
+            whole = totals[index]
+            count = len(rows_of_rank(len(whole), group.rank(), ranks))
+            totals[index] = part.view(-1, *whole.shape[1:])[:count].to(whole.device)
+    return totals
+
+
+def gather_rows(parts: Sequence[tuple[Tensor, int, Sharding | None]]) -> list[Tensor]:
+    """Each whole fp32 tensor, from this rank's rows and the count of all."""
+    wholes = [rows for rows, _, _ in parts]
+    for (group, device_type), indices in by_group(part[2] for part in parts).items():
+        ranks = group.size()
+        sent = [padded_rows(wholes[i].to(device_type), -(-parts[i][1] // ranks)) for i in indices]
+        sizes = [rows.numel() for rows in sent]
+        received = sent[0].new_empty((ranks, sum(sizes)))
+        dist.all_gather(list(received), torch.cat([rows.view(-1) for rows in sent]), group=group)
+        for index, region in zip(indices, received.split(sizes, dim=1), strict=True):
+            rows, count, _ = parts[index]
+            wholes[index] = region.contiguous().view(-1, *rows.shape[1:])[:count].to(rows.device)
+    return wholes
 
 
 def share_rows(tensors: Sequence[Tensor], group: "dist.ProcessGroup") -> None:

@@ -47,14 +47,16 @@ def apply_fsdp(
     # A block at a time, so that the device never holds the whole model.
     copied: set[int] = set()
     for module in (*_self_contained(model, blocks), model):
-        for tensor in (*module.parameters(), *module.buffers()):
+        whole = dict(module.named_parameters())
+        for tensor in (*whole.values(), *module.buffers()):
             if id(tensor) not in copied:
                 _copy_from_first_rank(tensor, mesh, device)
-                if isinstance(tensor, nn.Parameter) and tensor.ndim:
-                    mark_replaced(tensor)
         fully_shard(module, **options)
         if residence:
             residence.adopt(units_of(module))
+        for name, shard in module.named_parameters():
+            if shard is not whole[name]:
+                mark_replaced(whole[name], shard)
         copied.update(map(id, (*module.parameters(), *module.buffers())))
     if scalars:
         _average_scalars(model, mesh)

@@ -65,9 +65,13 @@ def split_state_of(wrapper: nn.Module, sharding: Sharding) -> None:
     _split_state[wrapper] = {id(param) for param in wrapper.parameters() if param.ndim}, sharding
 
 
-def mark_replaced(param: Tensor) -> None:
-    """The model has a sharded parameter in its place, so to train this one would do nothing."""
-    setattr(param, _REPLACED, True)
+def mark_replaced(param: Tensor, shard: Tensor) -> None:
+    """The model has `shard` in its place, so to train this one would do nothing."""
+    setattr(param, _REPLACED, shard)
+
+
+def in_its_place(param: Tensor) -> Tensor:
+    return getattr(param, _REPLACED, param)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +87,6 @@ class Layout:
                 f"{name} was flattened by FSDP1 or DeepSpeed, which hides its shape; "
                 "use shardwise.shard(model) or torch's fully_shard instead"
             )
-        if hasattr(param, _REPLACED):
-            raise ValueError(
-                f"{name} has been replaced by its shard; build the optimizer after shardwise.shard"
-            )
         sharding: Sharding | None
         if is_dtensor(param):
             sharding = _sharding_of_dtensor(param, name)
@@ -100,6 +100,13 @@ class Layout:
                 "use shardwise.shard(model) or torch's fully_shard instead"
             )
         return layout
+
+    def like(self, shape: torch.Size) -> "Layout":
+        """Of another logical tensor, which is cut among the same ranks."""
+        if shape == self.shape:
+            return self
+        rows = self.sharding.rows(shape[0]) if self.sharding else range(shape[0])
+        return Layout(shape, rows, self.sharding)
 
     @property
     def local_shape(self) -> torch.Size:

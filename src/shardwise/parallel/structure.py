@@ -1,6 +1,7 @@
 """A model's blocks, and its parameter names without wrapper prefixes."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -52,6 +53,21 @@ def own_parameters(model: nn.Module) -> dict[nn.Module, list[Tensor]]:
         module: [shards.get(id(param), param) for param in module.parameters(recurse=False)]
         for module in model.modules()
     }
+
+
+class Place(NamedTuple):
+    owner: type[nn.Module]  # of a tied parameter, the first
+    is_inner: bool  # used only inside blocks, or the model has none
+
+
+def parameter_places(model: nn.Module) -> dict[int, Place]:
+    inner = {module for block in find_blocks(model) for module in block.modules()}
+    places: dict[int, Place] = {}
+    for module, params in own_parameters(model).items():
+        for param in params:
+            owner, is_inner = places.get(id(param), (type(module), True))
+            places[id(param)] = Place(owner, is_inner and (module in inner or not inner))
+    return places
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

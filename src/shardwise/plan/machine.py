@@ -10,11 +10,9 @@ from pathlib import Path
 
 import torch
 
+from shardwise.kernels.products import multiplies_bfloat16
 from shardwise.parallel.ranks import on_every_rank
 from shardwise.storage.host import available_host_bytes
-
-_BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
-_FIRST_BFLOAT16_GPU = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def _measure_host(offload_dir: Path | None) -> Machine:
         # An estimate counts the libraries, which are loaded already.
         host_bytes=available_host_bytes() + ranks_on_host * _own_bytes("RssAnon"),
         disk_bytes=_free_disk_bytes(offload_dir) if offload_dir else None,
-        fast_bfloat16=_cpu_multiplies_bfloat16(),
+        fast_bfloat16=multiplies_bfloat16(torch.device("cpu")),
         threads=torch.get_num_threads(),
         ranks_on_host=ranks_on_host,
     )
@@ -106,7 +104,7 @@ def _with_gpu(machine: Machine) -> Machine:
         machine,
         name=torch.cuda.get_device_name(),
         gpu_bytes=max(torch.cuda.mem_get_info()[0], 1),
-        fast_bfloat16=torch.cuda.get_device_capability() >= _FIRST_BFLOAT16_GPU,
+        fast_bfloat16=multiplies_bfloat16(torch.device("cuda")),
     )
 
 
@@ -126,8 +124,3 @@ def _own_bytes(counter: str) -> int:
             if line.startswith(f"{counter}:"):
                 return int(line.split()[1]) * 1024
     return 0
-
-
-def _cpu_multiplies_bfloat16() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and not _BFLOAT16_CPU_FLAGS.isdisjoint(cpuinfo.read_text().split())

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shardwise.optim.base import Optimizer
 
 _SET_BY_FLAGS = {"lr", "weight_decay", "max_grad_norm", "overlap", "offload_grads"}
-_ASSUMED_AUTO_INTERVAL = 4
+_ASSUMED_AUTO_INTERVAL = 2
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,17 @@ class Algorithm:
 
 def _once_a_window(options: Mapping[str, Any]) -> float:
     interval = options["update_interval"]
-    return 1 / (_ASSUMED_AUTO_INTERVAL if interval == "auto" else int(interval))
+    window = 1 / (_ASSUMED_AUTO_INTERVAL if interval == "auto" else int(interval))
+    selection = 1 / int(options["select_interval"]) if options["topk_ratio"] else 0
+    return window + selection * (1 - window)
 
 
 OPTIMIZERS = {
     "adamw": Algorithm("AdamW"),
     "zenflow": Algorithm("ZenFlow", _once_a_window),
+    "apollo": Algorithm("Apollo"),
+    "apollo-mini": Algorithm("ApolloMini"),
+    "galore": Algorithm("GaLore"),
 }
 
 

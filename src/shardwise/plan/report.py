@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
+
 from shardwise.plan.architecture import Architecture
 from shardwise.plan.footprint import measure_footprint
 from shardwise.plan.machine import Machine
@@ -35,6 +37,8 @@ class Report:
         """A flag and its value are one item. FILE and DIR are for the user to fill in."""
         request, ranks = self.work.request, self.work.machine.ranks
         launcher = "shardwise" if ranks == 1 else f"torchrun --nproc-per-node {ranks} -m shardwise"
+        if not self.work.machine.has_gpu and torch.cuda.is_available():
+            launcher = f"CUDA_VISIBLE_DEVICES= {launcher}"
         flags: dict[str, Any] = {
             "model": self.model,
             "data": "FILE",

@@ -47,13 +47,13 @@ class Run(Batch):
         return bool(self.pieces[0].far) and self.updates[0].uses_storage
 
 
-def _pack(batch: Batch) -> list[Run]:
+def _pack(batch: Batch, of_cores: bool) -> list[Run]:
     """Runs that fit a chunk, and share a device, a tier, a block and their fields."""
     runs = []
     filling: tuple[dict[object, Run], ...] = ({}, {})
     for slot, grad, update in batch:
         run = filling[update.uses_storage].get(slot.kind)
-        for piece in slot.pieces:
+        for piece in slot.core_pieces if of_cores else slot.pieces:
             if run is None or piece.nbytes > run.room:
                 run = filling[update.uses_storage][slot.kind] = Run(chunk_bytes(slot.tier))
                 runs.append(run)
@@ -69,10 +69,12 @@ def submit(
     work: Callable[[Run, Staged], None],
     transfers: Callable[[Slot, Piece, Tensor | None, Update], Iterable[Transfer]],
     priority: int | None = None,
+    *,
+    of_cores: bool = False,
 ) -> list[Job]:
     """Start `work` on every piece. `transfers` says what to move, of what may be out of reach."""
     jobs = []
-    for run in _pack(batch):
+    for run in _pack(batch, of_cores):
         first, streams_state = run.slots[0], run.streams_state
         engine = first.pipeline.engine
         moved: Iterable[Transfer] = ()

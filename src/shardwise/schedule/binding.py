@@ -12,14 +12,20 @@ from shardwise import kernels
 from shardwise.kernels import lanes
 from shardwise.kernels.threads import set_thread_count
 from shardwise.parallel.launch import thread_share
-from shardwise.parallel.layout import Layout
-from shardwise.parallel.structure import find_blocks, own_parameters, parameter_names
+from shardwise.parallel.layout import Layout, in_its_place
+from shardwise.parallel.structure import (
+    find_blocks,
+    own_parameters,
+    parameter_names,
+    parameter_places,
+)
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.fields import row_width
 from shardwise.schedule.homes import Homes, ring_bytes
+from shardwise.schedule.memos import first_memo, memo_bytes
 from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.requests import GRAD_SUM, Request
-from shardwise.schedule.rule import Rule, Weight
+from shardwise.schedule.rule import Needs, Rule, Weight
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.slots import Slot
 from shardwise.storage import paging
@@ -40,6 +46,12 @@ def _positions(groups: Groups) -> Iterator[tuple[Position, Tensor]]:
     for group_index, group in enumerate(groups):
         for index, param in enumerate(group["params"]):
             yield (group_index, index), param
+
+
+def follow_replacements(groups: Groups) -> None:
+    """Groups that were built before `shard` get the parameters that it put in their places."""
+    for (group, index), param in _positions(groups):
+        groups[group]["params"][index] = in_its_place(param)
 
 
 def _address(param: Tensor, layout: Layout) -> int:
@@ -80,11 +92,23 @@ class Binding:
                 if (slot := self.slots.get(id(param))) is None:
                     if _is_trained(param):
                         return False
-                elif slot.group == index and slot.follow_parameter():
+                elif (
+                    slot.group == index and in_its_place(param) is param and slot.follow_parameter()
+                ):
                     found += 1
                 else:
                     return False
         return found == len(self.slots)
+
+    def needs(self, groups: Groups) -> Sequence[Needs]:
+        names = self._names(groups)
+        places = parameter_places(self._model) if self._model is not None else {}
+
+        def weight(param: Tensor, group: dict[str, Any]) -> Weight:
+            known = names.get(id(param)), places.get(id(param)), _is_trained(param)
+            return Weight(param.shape, row_width(param.shape), param.dtype, group, *known)
+
+        return self._rule.needs([weight(p, group) for group in groups for p in group["params"]])
 
     def memory(self, groups: Groups) -> dict[str, int]:
         kept, requests = self._survey(groups)
@@ -93,6 +117,8 @@ class Binding:
             for name, extent in slot.extents.items():
                 memory[slot.tiers[name]] += extent.nbytes
             memory["cpu"] += slot.grad_sum.nbytes if slot.grad_sum else 0
+        memos = [slot.memo for slot in kept] + [first_memo(r.needs, r.layout) for r in requests]
+        memory["device"] += sum(map(memo_bytes, memos))
         for tier in TIERS:
             memory[tier] += sum(request.bytes_on(tier) for request in requests)
         return memory
@@ -123,24 +149,17 @@ class Binding:
         self, groups: Groups, also: Collection[int] = ()
     ) -> tuple[list[Slot], list[Request]]:
         """The slots that still suit their parameters, and requests in the order of a forward."""
-        names = parameter_names(self._model) if self._model is not None else {}
-        priorities = self._priorities()
+        follow_replacements(groups)
+        names, priorities = self._names(groups), self._priorities()
         present = {id(param) for _, param in _positions(groups)}
         kept, requests, seen = [], [], set()
-        weights = [
-            Weight(param.shape, row_width(param.shape), param.dtype, groups[group])
-            for (group, _), param in _positions(groups)
-        ]
         for ((group, index), param), needs in zip(
-            _positions(groups), self._rule.needs(weights), strict=True
+            _positions(groups), self.needs(groups), strict=True
         ):
             slot = self.slots.get(id(param))
             if slot is None and not _is_trained(param) and id(param) not in also:
                 continue
-            given = groups[group].get("param_names")
-            name = names.get(id(param)) or (
-                given[index] if given else f"parameter {index} of group {group}"
-            )
+            name = names.get(id(param), f"parameter {index} of group {group}")
             layout = Layout.of(param, name)
             if (memory := _address(param, layout)) in seen:
                 raise ValueError(
@@ -174,6 +193,14 @@ class Binding:
         for request, tier in zip(requests, tiers, strict=True):
             request.tier = tier
         return kept, requests
+
+    def _names(self, groups: Groups) -> dict[int, str]:
+        names = {
+            id(param): name
+            for group in groups
+            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        }
+        return names | (parameter_names(self._model) if self._model is not None else {})
 
     def _priorities(self) -> dict[int, int]:
         """By parameter, the first block that needs it, counted from 1; the root's are 0."""

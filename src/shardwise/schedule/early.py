@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from shardwise.schedule import phases
 from shardwise.schedule.batch import Batch
+from shardwise.schedule.preparation import Preparation
 from shardwise.schedule.rule import Options, Rule
 from shardwise.schedule.slots import Slot
 
@@ -38,11 +40,11 @@ class EarlyUpdates:
             self.start(oldest)
 
     def start(self, batch: Batch) -> None:
-        phases.measure(self._rule, batch, norm=False, guards=True)
-        phases.apply(self._rule, batch)
+        phases.set_guards(batch)
+        Preparation(self._rule, batch).apply()
         for slot, _, update in batch:
             slot.has_grad_sum = False
-            self._started.add(slot, None, update)
+            self._started.add(slot, None, replace(update, plan=None))  # A plan may be large.
 
     def settle(self) -> tuple[Tensor, Batch, list[Slot]]:
         """The sum of all squares, the updates that were made, and the slots left alone."""

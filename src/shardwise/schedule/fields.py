@@ -25,12 +25,14 @@ class Field(NamedTuple):
     dtype: torch.dtype
     columns: int
     home: Home
+    of: torch.Size  # the logical tensor whose rows these are: the weight, or its core
+    is_core: bool = False
 
-    def shape(self, weight_shape: tuple[int, ...], logical: torch.Size) -> tuple[int, ...]:
-        """For some or all of the rows of a weight whose whole shape is `logical`."""
-        if self.columns == row_width(logical):
-            return weight_shape
-        return (*weight_shape[: _row_dims(logical)], self.columns)
+    def shape(self, rows_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For all or some rows of that tensor, which have `rows_shape`."""
+        if self.columns == row_width(self.of):
+            return rows_shape
+        return (*rows_shape[: _row_dims(self.of)], self.columns)
 
 
 def _row_dims(shape: torch.Size) -> int:
@@ -56,16 +58,19 @@ def _is_coded(needs: Needs, shape: torch.Size, precision: Precision) -> bool:
 
 
 def _state_fields(needs: Needs, shape: torch.Size, precision: Precision) -> dict[str, Field]:
-    width, fields = row_width(shape), {}
+    fields = {}
     for name, state in needs.state.items():
-        if state.codes and _is_coded(needs, shape, precision):
+        of = state.core or shape
+        width = row_width(of)
+        field = Field(state.dtype, width, state.home, of, state.core is not None)
+        if state.codes and _is_coded(needs, of, precision):
             codes, scales = coded_names(name)
-            fields[codes] = Field(state.codes, width, state.home)
-            fields[scales] = Field(torch.float32, groups_in(width), state.home)
+            fields[codes] = field._replace(dtype=state.codes)
+            fields[scales] = field._replace(dtype=torch.float32, columns=groups_in(width))
         else:
-            fields[name] = Field(state.dtype, width, state.home)
+            fields[name] = field
         if state.home == "storage" and 0 < needs.hot_columns < width:
-            fields[hot_name(name)] = Field(state.dtype, needs.hot_columns, "device")
+            fields[hot_name(name)] = field._replace(columns=needs.hot_columns, home="device")
     return fields
 
 
@@ -74,7 +79,7 @@ def fields_of(
 ) -> dict[str, Field]:
     """The rule's state, and the weight's extension."""
     state = dict(needs.state)
-    if weight_dtype in EXTENSIONS:
+    if weight_dtype in EXTENSIONS and (needs.keeps_remainder or weight_dtype != torch.bfloat16):
         name, dtype = EXTENSIONS[weight_dtype]
         state[name] = State(dtype)
     fields = _state_fields(needs._replace(state=state), shape, precision)

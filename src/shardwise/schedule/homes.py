@@ -49,12 +49,16 @@ def ring_bytes(pipeline: Pipeline, bound: Sequence[Slot]) -> tuple[int, int]:
     """The sizes of the device's ring and of the host's."""
 
     def size(slots: Sequence[Slot], chunks: int) -> int:
-        sizes = [piece.nbytes for slot in slots for piece in slot.pieces]
+        sizes = [piece.nbytes for slot in slots for piece in (*slot.pieces, *slot.core_pieces)]
         chunk = max((chunk_bytes(slot.tier) for slot in slots), default=0)
         return min(sum(sizes), max(chunks * chunk, 2 * max(sizes, default=0)))
 
     own = (slot for slot in bound if slot.pipeline is pipeline)
-    moved = [slot for slot in own if slot.grad_sum or any(piece.far for piece in slot.pieces)]
+    moved = [
+        slot
+        for slot in own
+        if slot.grad_sum or any(p.far for p in (*slot.pieces, *slot.core_pieces))
+    ]
     return (
         size(moved, _RING_CHUNKS) if pipeline.engine.is_accelerator else 0,
         size([slot for slot in moved if slot.tier == "disk"], _DISK_RING_CHUNKS),

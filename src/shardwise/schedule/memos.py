@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.parallel.layout import Layout
+from shardwise.schedule.fields import row_width
 from shardwise.schedule.hot import check_columns
-from shardwise.schedule.rule import Memo
+from shardwise.schedule.rule import Memo, Needs
 
 
 def memo_tensors(memo: Memo) -> dict[str, Tensor]:
     """Copies, on the host."""
     return {
-        name: value.to("cpu", copy=True)
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         if isinstance(value, Tensor)
         else torch.tensor(
             value, dtype=torch.int64 if type(value) is int else torch.float64, device="cpu"
@@ -22,17 +24,38 @@ def memo_tensors(memo: Memo) -> dict[str, Tensor]:
     }
 
 
-def read_memo(like: Memo, width: int, read: Callable[[str], object]) -> Memo:
-    """What `read` gives for each name of `like`, checked, and with the types of `like`."""
+def first_memo(needs: Needs, layout: Layout) -> Memo:
+    """This rank's, before any step."""
+    return {
+        name: layout.local(value) if name in needs.sharded_memo else value
+        for name, value in needs.memo.items()
+    }
+
+
+def read_memo(needs: Needs, layout: Layout, read: Callable[[str], object]) -> Memo:
+    """This rank's, from the logical tensor that `read` gives for each name."""
     memo: dict[str, Any] = {}
-    for name, expected in memo_tensors(like).items():
+    for name, first in needs.memo.items():
         value = read(name)
-        form = expected.dtype, expected.shape
-        if not (isinstance(value, Tensor) and (value.dtype, value.shape) == form):
-            raise ValueError(f"has a {name} that is not {expected.dtype} {tuple(expected.shape)}")
-        memo[name] = value.clone() if isinstance(like[name], Tensor) else value.item()
-    check_columns(memo, width)
+        like = first if isinstance(first, Tensor) else memo_tensors({name: first})[name]
+        if not (
+            isinstance(value, Tensor)
+            and value.shape == like.shape
+            and (
+                value.dtype == like.dtype
+                or (value.is_floating_point() and like.is_floating_point())
+            )
+        ):
+            raise ValueError(f"has a {name} that is not {like.dtype} {tuple(like.shape)}")
+        own = layout.local(value) if name in needs.sharded_memo else value
+        memo[name] = own.to(like.dtype, copy=True) if like is first else own.item()
+    check_columns(memo, row_width(layout.shape))
     return memo
+
+
+def memo_bytes(memo: Memo) -> int:
+    """Of its floating-point tensors. The rest is next to nothing."""
+    return sum(v.nbytes for v in memo.values() if isinstance(v, Tensor) and v.is_floating_point())
 
 
 def memo_on(device: torch.device, memo: Memo) -> Memo:

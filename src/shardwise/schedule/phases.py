@@ -1,8 +1,9 @@
-"""The phases of an update, for any batch of slots: offload, measure, reduce and apply."""
+"""The phases of an update, for any batch of slots: offload, measure and apply."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from torch import Tensor
 from shardwise import kernels
 from shardwise.kernels import SquaresBatch
 from shardwise.parallel.collectives import sum_over_shards
-from shardwise.parallel.layout import Sharding
 from shardwise.schedule.batch import Batch, Run, Staged, submit
 from shardwise.schedule.job import Job
 from shardwise.schedule.pipeline import Pipeline
@@ -19,8 +19,8 @@ from shardwise.schedule.slots import Piece, Slot, as_rows
 from shardwise.schedule.staging import Transfer
 from shardwise.storage import paging
 
-# Offloading frees device memory, so it goes before any update.
-_OFFLOAD_PRIORITY = -1
+# Before any update: offloading frees device memory, and the caller waits for cores.
+_URGENT = -1
 
 
 def offload(batch: Batch) -> list[Job]:
@@ -46,61 +46,41 @@ def offload(batch: Batch) -> list[Job]:
     for slot in moving.slots:
         slot.has_grad_sum = True
     batch.grads = [None] * len(batch.slots)
-    return submit(moving, add_up, transfers, _OFFLOAD_PRIORITY)
+    return submit(moving, add_up, transfers, _URGENT)
 
 
-def measure(rule: Rule, batch: Batch, *, norm: bool, guards: bool) -> Tensor | None:
-    """Measure and reduce. Gives each update its `sums` and, if asked, its `guard`.
-
-    With `norm` instead, returns the sum of the squares of all the gradients, on the host.
-    """
-    if norm or guards:
-        _measure_squares(batch)
-    partials: list[tuple[Tensor, Sharding | None]] = []
-    measured = []
-    for index, (slot, grad, update) in enumerate(batch):
-        if rule.measures(update):
-            sums = rule.measure(_whole_gradient(slot, grad), update)
-            partials.append((sums.double(), slot.layout.sharding))
-            measured.append(index)
-    if guards:
-        partials += [(slot.squares.sum(), slot.layout.sharding) for slot in batch.slots]
-    elif norm:
-        squares = defaultdict(list)
-        for slot in batch.slots:
-            squares[slot.layout.sharding, slot.pipeline].append(slot.squares)
-        partials += [(torch.cat(parts).sum(), key[0]) for key, parts in squares.items()]
-
-    totals = sum_over_shards(partials)
-    for index, total in zip(measured, totals, strict=False):
-        batch.updates[index] = replace(batch.updates[index], sums=total)
-    totals = totals[len(measured) :]
-    if guards:
-        batch.updates = [replace(u, guard=t) for u, t in zip(batch.updates, totals, strict=True)]
-    return to_host(totals).sum() if norm else None
+def measure_norm(batch: Batch) -> Tensor:
+    """The sum of the squares of all the gradients, over all ranks, on the host."""
+    _measure_squares(batch)
+    squares = defaultdict(list)
+    for slot in batch.slots:
+        squares[slot.layout.sharding, slot.pipeline].append(slot.squares)
+    partials = [(torch.cat(parts).sum(), key[0]) for key, parts in squares.items()]
+    return to_host(sum_over_shards(partials)).sum()
 
 
-def apply(rule: Rule, batch: Batch, grad_scale: float = 1.0) -> None:
-    """Decide, and start the updates. Each slot then knows what to wait for."""
-    batch.updates = rule.decide(batch.updates, grad_scale)
-    start(rule, batch, grad_scale, with_gradients=True)
+def set_guards(batch: Batch) -> None:
+    """The same for each gradient, left on its device."""
+    _measure_squares(batch)
+    totals = sum_over_shards([(slot.squares.sum(), slot.layout.sharding) for slot in batch.slots])
+    batch.updates = [replace(u, guard=t) for u, t in zip(batch.updates, totals, strict=True)]
+
+
+def step_cores(rule: Rule, cores: Batch, grad_scale: float) -> None:
+    """The batch has each core's values for a gradient. The caller then sees their new ones."""
+
+    def update(run: Run, staged: Staged) -> None:
+        values, origins = _gradients(run, staged), [piece.origin for piece in run.pieces]
+        tensors = values, [None] * len(values), [value.clone() for value in values]
+        rule.apply_to_core(Chunk(*tensors, _state(run, staged), origins, run.updates, grad_scale))
+
+    for job in submit(cores, update, partial(_transfers, False), _URGENT, of_cores=True):
+        job.hold_caller()
 
 
 def start(rule: Rule, batch: Batch, grad_scale: float, *, with_gradients: bool) -> None:
-    def transfers(
-        slot: Slot, piece: Piece, grad: Tensor | None, update: Update
-    ) -> Iterable[Transfer]:
-        for name, extent in piece.far.items():
-            if update.uses_storage or slot.fields[name].home != "storage":
-                yield Transfer(extent, upload=True, download=True)
-        if with_gradients and grad is None and piece.grad_sum:
-            yield Transfer(piece.grad_sum, upload=True, download=False)
-
     def update(run: Run, staged: Staged) -> None:
-        first, pieces = run.pieces[0], run.pieces
-        state = {name: [piece.near[name] for piece in pieces] for name in first.near}
-        for name in (name for name, extent in first.far.items() if extent in staged):
-            state[name] = [as_rows(staged[piece.far[name]], piece.shape) for piece in pieces]
+        pieces, state = run.pieces, _state(run, staged)
         extensions: Sequence[Tensor | None] = [None] * len(pieces)
         extensions = state.get(run.slots[0].extension or "", extensions)
         weights = [piece.weight for piece in pieces]
@@ -121,7 +101,7 @@ def start(rule: Rule, batch: Batch, grad_scale: float, *, with_gradients: bool) 
 
     # Kernels write by address; this lets autograd refuse a graph that saved the old weights.
     torch.autograd.graph.increment_version([slot.param for slot in batch.slots])
-    submit(batch, update, transfers)
+    submit(batch, update, partial(_transfers, with_gradients))
 
 
 def to_host(scalars: Sequence[Tensor]) -> Tensor:
@@ -148,13 +128,32 @@ def _measure_squares(batch: Batch) -> None:
             kernels.backend_for(pipeline.engine.device).sum_squares(squares)
 
 
-def _whole_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
+def local_gradient(slot: Slot, grad: Tensor | None) -> Tensor:
+    """On the slot's device, wherever it rests."""
     if grad is None:
         assert slot.grad_sum
         slot.wait_for_state()
         grad = slot.grad_sum.tensor().to(slot.device)
     paging.fault_in(grad)
-    return grad.view(slot.rows_shape(grad.numel()))
+    return grad.view(slot.shape)
+
+
+def _transfers(
+    with_gradients: bool, slot: Slot, piece: Piece, grad: Tensor | None, update: Update
+) -> Iterable[Transfer]:
+    for name, extent in piece.far.items():
+        if update.uses_storage or slot.fields[name].home != "storage":
+            yield Transfer(extent, upload=True, download=True)
+    if with_gradients and grad is None and piece.grad_sum:
+        yield Transfer(piece.grad_sum, upload=True, download=False)
+
+
+def _state(run: Run, staged: Staged) -> dict[str, list[Tensor]]:
+    first, pieces = run.pieces[0], run.pieces
+    state = {name: [piece.near[name] for piece in pieces] for name in first.near}
+    for name in (name for name, extent in first.far.items() if extent in staged):
+        state[name] = [as_rows(staged[piece.far[name]], piece.shape) for piece in pieces]
+    return state
 
 
 def _gradients(run: Run, staged: Staged) -> list[Tensor]:

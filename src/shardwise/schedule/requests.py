@@ -40,7 +40,7 @@ class Request:
         self._offloads = settings.offload_grads
         if settings.offload_grads:
             dtype = settings.grad_dtype or param.dtype
-            self._held[GRAD_SUM] = Field(dtype, row_width(layout.shape), "gradients")
+            self._held[GRAD_SUM] = Field(dtype, row_width(layout.shape), "gradients", layout.shape)
 
     def tier_of(self, field: Field) -> Tier:
         tiers: Mapping[Home, Tier] = {
@@ -65,4 +65,4 @@ class Request:
         return sum(self._length(field) * field.dtype.itemsize for field in stored)
 
     def _length(self, field: Field) -> int:
-        return self.layout.local_shape.numel() // row_width(self.layout.shape) * field.columns
+        return self.layout.like(field.of).local_shape.numel() // row_width(field.of) * field.columns

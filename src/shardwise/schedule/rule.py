@@ -1,7 +1,7 @@
 """What an algorithm tells the scheduler, and what it is given in return.
 
-An update has three phases. The rule *measures* partial sums on the rows that this process has; the
-scheduler *reduces* them over all rows, batched over the parameters; the rule *applies* the update.
+An update has two parts. The rule *prepares* what holds for all of a parameter's rows, and asks the
+scheduler for whatever takes other ranks (see `asks`). Then it *applies* the update to runs of rows.
 
 *State* has values for each weight, and is sharded with them. A *memo* is what little belongs to a
 parameter as a whole, such as counters, and every rank has all of it. A memo is never changed: a
@@ -9,13 +9,16 @@ step makes a new one, which counts only if the step does.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from shardwise.parallel.structure import Place
+from shardwise.schedule.asks import Ask
 
 Options = Mapping[str, Any]
 Memo = Mapping[str, Any]  # of ints, floats and tensors, which keep their types and shapes
@@ -36,6 +39,8 @@ class State(NamedTuple):
     dtype: torch.dtype
     codes: torch.dtype | None = None  # their type, if `apply` can also take it in 8 bits
     home: Home = "storage"
+    #: Or one for each value of a smaller logical tensor of this shape: the parameter's *core*.
+    core: torch.Size | None = None
 
 
 class Weight(NamedTuple):
@@ -45,6 +50,24 @@ class Weight(NamedTuple):
     width: int
     dtype: torch.dtype
     options: Options
+    name: str | None
+    place: Place | None
+    is_trained: bool
+
+
+class Shard(NamedTuple):
+    """This rank's `rows` of a logical tensor's first dimension. There may be none."""
+
+    shape: torch.Size
+    rows: range
+    dtype: torch.dtype
+    device: torch.device
+    #: Gives those rows of the unclipped gradient. It may be a copy: do not keep it over an ask.
+    gradient: Callable[[], Tensor]
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.shape[1:]
 
 
 class Needs(NamedTuple):
@@ -53,6 +76,9 @@ class Needs(NamedTuple):
     #: Of the state in storage, and of the masters, so many columns stay on the device, exact. If
     #: that is all of them, nothing is stored; otherwise see `schedule.hot`.
     hot_columns: int = 0
+    #: Tensors of the memo that share the weight's first dimension, and are cut as that is.
+    sharded_memo: Collection[str] = ()
+    keeps_remainder: bool = True  # if not, `apply` must round a bf16 weight at random
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,14 +88,14 @@ class Update:
     options: Options  # the group's hyperparameters
     step: int  # counted from 1, for this parameter
     memo: Memo  # as it was before the step
-    sums: Tensor | None = None  # what `measure` returned, summed over the logical tensor
     guard: Tensor | None = None  # one fp64 value; `apply` must write nothing unless it is finite
-    # From `decide`:
+    # From `prepare`:
     next_memo: Memo | None = None
-    uses_storage: bool = (
-        True  # if not, `apply` goes without the state and extensions that are there
-    )
+    uses_storage: bool = True  # if not, `apply` gets none of what is stored
     plan: Any = None  # for the rule's own use
+
+
+Preparing = Generator[Ask, Any, Update]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +112,7 @@ class Chunk:
     state: Mapping[str, Sequence[Tensor]]
     origins: Sequence[int]  # the index of each first weight in its flattened logical tensor
     updates: Sequence[Update]
-    grad_scale: float  # from clipping; neither gradients nor sums have been multiplied by it
+    grad_scale: float  # from clipping; the gradients have not been multiplied by it
 
     def only(self, indices: Sequence[int]) -> "Chunk":
         def pick(values: Sequence[Any]) -> list[Any]:
@@ -117,16 +143,16 @@ class Rule(ABC):
         """For each of the optimizer's parameters, frozen ones too, in the order of its groups."""
         return [Needs(self.state)] * len(weights)
 
-    def measures(self, update: Update) -> bool:
+    def prepares(self, update: Update) -> bool:
         return False
 
-    def measure(self, grad: Tensor, update: Update) -> Tensor:
-        """Sums over the rows of `grad`, which may be none. Their shape must not depend on that."""
+    def prepare(self, update: Update, shard: Shard) -> Preparing:
+        """Yield asks, each of which is sent its answer, and return the update to apply."""
         raise NotImplementedError
 
-    def decide(self, updates: list[Update], grad_scale: float) -> list[Update]:
-        """Between reducing and applying: the choices that hold for all of a parameter's rows."""
-        return updates
+    def apply_to_core(self, chunk: Chunk) -> None:
+        """Like `apply`, with a core's state. Its weights start as a copy of its gradients."""
+        raise NotImplementedError
 
     @abstractmethod
     def apply(self, chunk: Chunk) -> None:

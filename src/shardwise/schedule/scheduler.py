@@ -25,7 +25,8 @@ from shardwise.schedule.gates import Gates
 from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.intake import Intake, evict_intakes
 from shardwise.schedule.job import Job
-from shardwise.schedule.rule import NO_MEMO, Options, Rule, Update
+from shardwise.schedule.preparation import Preparation
+from shardwise.schedule.rule import NO_MEMO, Needs, Options, Rule, Update
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.sharing import Sharing
 from shardwise.schedule.slots import Slot
@@ -78,6 +79,9 @@ class Scheduler:
     def require_same_shapes(self, groups: Groups) -> None:
         self._binding.require_same_shapes(groups)
 
+    def needs(self) -> Sequence[Needs]:
+        return self._binding.needs(self._groups())
+
     def memory(self) -> dict[str, int]:
         return self._binding.memory(self._groups())
 
@@ -116,11 +120,7 @@ class Scheduler:
         options = self._read_options()
         changed = self._describe_change(options)
         batch = self._collect([*self._early.options, *options[len(self._early.options) :]])
-        if (
-            only_if_nonzero
-            and not self.is_mid_step
-            and phases.measure(self.rule, batch, norm=True, guards=False) == 0
-        ):
+        if only_if_nonzero and not self.is_mid_step and phases.measure_norm(batch) == 0:
             self.drop_offloaded_gradients()
             return
 
@@ -299,7 +299,8 @@ class Scheduler:
     def _update(self, batch: Batch) -> tuple[Batch, str | None]:
         """Returns the updates that have started, and a warning if some were skipped."""
         limit, grad_scale = self.settings.max_grad_norm, 1.0
-        squares = phases.measure(self.rule, batch, norm=limit is not None, guards=False)
+        preparation = Preparation(self.rule, batch)
+        squares = None if limit is None else phases.measure_norm(batch)
         self._failure.check()
         if limit is not None and squares is not None:
             self.grad_norm = squares.sqrt().float()
@@ -307,7 +308,7 @@ class Scheduler:
                 return Batch(), f"the gradient norm is {norm}, so this step was skipped"
             grad_scale = min(1.0, limit / (norm + _CLIP_EPS))
         with self._updating():
-            phases.apply(self.rule, batch, grad_scale)
+            preparation.apply(grad_scale)
         return batch, None
 
     def _update_guarded(self, batch: Batch) -> tuple[Batch, str | None]:

@@ -13,7 +13,7 @@ from shardwise.parallel.layout import Layout
 from shardwise.schedule.fields import EXTENSION_NAMES, EXTENSIONS, WIDEST_ROW, Field, row_width
 from shardwise.schedule.hot import HotColumns, columns_in, hot_name
 from shardwise.schedule.job import Job
-from shardwise.schedule.memos import memo_on
+from shardwise.schedule.memos import first_memo, memo_on
 from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.rule import Memo, Needs
 from shardwise.storage import paging
@@ -29,6 +29,7 @@ _DISK_JOBS_IN_A_CHUNK = 4
 #: Norms are summed over tiles of about this many elements, and pieces end where tiles do, so a
 #: norm does not depend on the chunk size.
 _TILE_ELEMENTS = 8192
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def chunk_bytes(tier: Tier) -> int:
@@ -48,6 +49,10 @@ def _tile_elements(width: int) -> int:
     return -(-_TILE_ELEMENTS // unit) * unit
 
 
+def _staged_bytes(extent: Extent) -> int:
+    return aligned(extent.nbytes + extent.home.alignment, extent.home.alignment)
+
+
 def as_rows(flat: Tensor, piece_shape: tuple[int, ...]) -> Tensor:
     """A field's values for the rows of a piece."""
     return flat if len(piece_shape) == 1 else flat.view(piece_shape[0], -1)
@@ -59,16 +64,17 @@ class Piece:
     stop: int
     origin: int  # `start`, in elements of the logical tensor
     shape: tuple[int, ...]
-    is_whole: bool  # the local tensor, in its own shape
-    weight: Tensor  # of that shape, or the whole local tensor if that is not contiguous
     near: dict[str, Tensor]  # the state that the device can reach
     far: dict[str, Extent]  # and the rest, which must be streamed
-    grad_sum: Extent | None
-    squares: Tensor
     nbytes: int  # the most that staging it can take
     last_job: Job | None = None
     # A job that leaves the storage alone does not wait until this one has put the state back.
     last_storing_job: Job | None = None
+    # A core's pieces have none of these.
+    is_whole: bool = False  # the local tensor, in its own shape
+    weight: Tensor = _NOTHING  # of `shape`, or the whole local tensor if that is not contiguous
+    squares: Tensor = _NOTHING
+    grad_sum: Extent | None = None
 
 
 class Slot:
@@ -100,24 +106,28 @@ class Slot:
         self.has_grad_sum = False
         out_of_reach = ("disk", "cpu") if pipeline.engine.is_accelerator else ("disk",)
         self._far = {name for name in fields if tiers[name] in out_of_reach}
-        self.extension = EXTENSIONS[param.dtype][0] if param.dtype in EXTENSIONS else None
-        self.kind = (pipeline, tier, priority, tuple(fields))  # slots of one kind may share a job
+        self.extension = next((name for name, _ in EXTENSIONS.values() if name in fields), None)
+        core = next((field.of for field in fields.values() if field.is_core), None)
+        self._core_layout = layout.like(core) if core else None
+        # Slots of one kind may share a job.
+        self.kind = (pipeline, tier, priority, tuple(fields), core is None)
         self.group = 0  # its index among the optimizer's groups
         self.step = 0
         self.exchange: Event | None = None  # that brings the other ranks' rows, at ZeRO stage 1
         self.caller_must_wait = False
-        self.width = row_width(layout.shape)
-        self.tile = _tile_elements(self.width)
+        self.tile = _tile_elements(row_width(layout.shape))
         self.param = param
         self.weight = layout.local(param).data
         self.is_contiguous = self.weight.is_contiguous()
         self.shape, self.dtype, self.device = self.weight.shape, param.dtype, self.weight.device
-        self.memo = memo_on(self.device, needs.memo)
+        self.first_memo = first_memo(needs, layout)
+        self.memo = memo_on(self.device, self.first_memo)
         self._address = self.weight.data_ptr()
         self.is_mapped = paging.is_mapped(self.weight)
         tiles = -(-self.weight.numel() // self.tile)
         self.squares = self.weight.new_zeros(tiles, dtype=torch.float64)  # of the last gradient
-        self.pieces = self._cut_all()
+        self.pieces = self._cut_weight()
+        self.core_pieces = self._cut(self._core_layout, is_core=True) if self._core_layout else []
 
     def follow_parameter(self) -> bool:
         """Keep up with a parameter that has new memory. False if it needs a new slot."""
@@ -131,48 +141,58 @@ class Slot:
             with torch.inference_mode(False):
                 self.weight, self._address = local.data, local.data_ptr()
                 self.is_mapped = paging.is_mapped(self.weight)
-                self.pieces = self._cut_all()
+                self.pieces = self._cut_weight()
         return True
 
-    def rows_shape(self, numel: int) -> tuple[int, ...]:
-        return (numel,) if len(self.shape) == 1 else (numel // self.width, self.width)
+    def _cut_weight(self) -> list[Piece]:
+        pieces = self._cut(self.layout, is_core=False)
+        for piece in pieces:
+            start, stop = piece.start, piece.stop
+            piece.is_whole, piece.weight = piece.shape == self.shape, self.weight
+            if self.is_contiguous:
+                piece.weight = self.weight.view(-1)[start:stop].view(piece.shape)
+            piece.squares = self.squares[start // self.tile : -(-stop // self.tile)]
+            if self.grad_sum:
+                piece.grad_sum = self.grad_sum.part(start, stop)
+                piece.nbytes += _staged_bytes(piece.grad_sum)
+        return pieces
 
-    def _cut_all(self) -> list[Piece]:
-        size = self.weight.numel()
-        held = [*self.extents.values(), *([self.grad_sum] if self.grad_sum else [])]
-        tile_bytes = max(4 * self.tile, sum(e.nbytes for e in held) * self.tile // max(size, 1))
-        tiles = max(1, chunk_bytes(self.tier) // tile_bytes)
-        length = tiles * self.tile if self.is_contiguous else size
-        return [self._cut(at, min(at + length, size)) for at in range(0, size, length or 1)]
+    def _cut(self, layout: Layout, *, is_core: bool) -> list[Piece]:
+        fields = {name: field for name, field in self.fields.items() if field.is_core == is_core}
+        size, width = layout.local_shape.numel(), row_width(layout.shape)
+        nbytes, tile = sum(self.extents[name].nbytes for name in fields), _tile_elements(width)
+        nbytes += self.grad_sum.nbytes if self.grad_sum and not is_core else 0
+        tiles = max(1, chunk_bytes(self.tier) // max(4 * tile, nbytes * tile // max(size, 1)))
+        length = tiles * tile if self.is_contiguous or is_core else size
 
-    def _cut(self, start: int, stop: int) -> Piece:
-        shape = self.rows_shape(stop - start)
-        first, last = start // self.width, stop // self.width
-        extents = {
-            name: self.extents[name].part(first * field.columns, last * field.columns)
-            for name, field in self.fields.items()
-        }
-        grad_sum = self.grad_sum.part(start, stop) if self.grad_sum else None
-        held = [*extents.values(), *([grad_sum] if grad_sum else [])]
-        return Piece(
-            start,
-            stop,
-            self.layout.rows.start * math.prod(self.layout.shape[1:]) + start,
-            shape,
-            shape == self.shape,
-            self.weight.view(-1)[start:stop].view(shape) if self.is_contiguous else self.weight,
-            {n: as_rows(e.tensor(), shape) for n, e in extents.items() if n not in self._far},
-            {name: extent for name, extent in extents.items() if name in self._far},
-            grad_sum,
-            self.squares[start // self.tile : -(-stop // self.tile)],
-            sum(aligned(e.nbytes + e.home.alignment, e.home.alignment) for e in held),
-        )
+        def piece(start: int, stop: int) -> Piece:
+            first, last = start // width, stop // width
+            shape = (last - first,) if len(layout.shape) == 1 else (last - first, width)
+            extents = {
+                name: self.extents[name].part(first * field.columns, last * field.columns)
+                for name, field in fields.items()
+            }
+            return Piece(
+                start,
+                stop,
+                layout.rows.start * math.prod(layout.shape[1:]) + start,
+                shape,
+                {n: as_rows(e.tensor(), shape) for n, e in extents.items() if n not in self._far},
+                {name: extent for name, extent in extents.items() if name in self._far},
+                sum(map(_staged_bytes, extents.values())),
+            )
+
+        return [piece(at, min(at + length, size)) for at in range(0, size, length or 1)]
+
+    def layout_of(self, name: str) -> Layout:
+        """Of the rows that a field has, or a sharded tensor of the memo."""
+        is_core = name in self.fields and self.fields[name].is_core
+        return self._core_layout if is_core and self._core_layout else self.layout
 
     def state(self) -> dict[str, Tensor]:
         """The state where it rests, in the shape of the local rows. A file's is mapped."""
-        shapes = self.layout.local_shape, self.layout.shape
         return {
-            name: self.extents[name].tensor().view(field.shape(*shapes))
+            name: self.extents[name].tensor().view(field.shape(self.layout_of(name).local_shape))
             for name, field in self.fields.items()
         }
 
@@ -191,7 +211,7 @@ class Slot:
             stored = state[self.extension]
             with paging.visiting(stored, writing=True):
                 stored.copy_(convert_remainder(hot.patch((), stored), stored.dtype))
-        self.set_progress(0, self.needs.memo)
+        self.set_progress(0, self.first_memo)
         for name in state.keys() - EXTENSION_NAMES:
             with paging.visiting(state[name], writing=True):
                 state[name].zero_()
@@ -222,7 +242,8 @@ class Slot:
 
     def jobs(self) -> list[Job]:
         """The latest jobs of each piece, which themselves come after the earlier ones."""
-        return [job for p in self.pieces for job in {p.last_job, p.last_storing_job} if job]
+        pieces = (*self.pieces, *self.core_pieces)
+        return [job for p in pieces for job in {p.last_job, p.last_storing_job} if job]
 
     def hold_caller(self) -> None:
         """Whatever the caller does next sees the current weights."""

@@ -1,8 +1,18 @@
 """The kernels in Numba."""
 
 from shardwise.kernels.cpu.compact import compact_adamw
+from shardwise.kernels.cpu.descent import descend
 from shardwise.kernels.cpu.exact import adamw, columns_adamw
+from shardwise.kernels.cpu.noise import gaussian
 from shardwise.kernels.cpu.squares import sum_squares
 from shardwise.kernels.cpu.totals import accumulate
 
-__all__ = ["accumulate", "adamw", "columns_adamw", "compact_adamw", "sum_squares"]
+__all__ = [
+    "accumulate",
+    "adamw",
+    "columns_adamw",
+    "compact_adamw",
+    "descend",
+    "gaussian",
+    "sum_squares",
+]

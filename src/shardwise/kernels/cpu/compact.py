@@ -13,8 +13,8 @@ from numba import carray, float32, int8, int32, uint8, uint32
 
 from shardwise.kernels import codes
 from shardwise.kernels.arguments import CompactAdamWBatch
-from shardwise.kernels.codes import GROUP, HASH_FACTORS, LARGEST_BITS, NOISE_STRIDE
-from shardwise.kernels.cpu.exact import adamw_step, by_rows
+from shardwise.kernels.codes import GROUP, LARGEST_BITS
+from shardwise.kernels.cpu.exact import adamw_step, as_tuple
 from shardwise.kernels.cpu.formats import (
     COMPACT_FORMATS,
     Array,
@@ -23,7 +23,9 @@ from shardwise.kernels.cpu.formats import (
     float_from_bits,
     pointer,
 )
-from shardwise.kernels.cpu.tables import addresses, run_update
+from shardwise.kernels.cpu.noise import noise_word
+from shardwise.kernels.cpu.tables import addresses, by_rows, run_update
+from shardwise.kernels.noise import NOISE_STRIDE
 
 # Numba would widen to fp64 whatever meets a Python float.
 _ZERO, _HALF, _ONE = map(np.float32, (0, 0.5, 1))
@@ -31,13 +33,6 @@ _SIGNED_TOP, _SIGNED_UNIT = map(np.float32, (codes.SIGNED_TOP, 1 / codes.SIGNED_
 _SQUARES_TOP, _SQUARES_UNIT = map(np.float32, (codes.SQUARES_TOP, 1 / codes.SQUARES_TOP))
 _LEAST_SCALE, _LEAST_CODE = map(np.float32, (codes.LEAST_SCALE, codes.LEAST_SQUARES_CODE))
 _NOISE_UNIT = np.float32(1 / codes.NOISE_LEVELS)
-
-
-@compiled
-def _hash(word: int) -> Any:
-    word = uint32(uint32(word ^ (word >> 16)) * uint32(HASH_FACTORS[0]))
-    word = uint32(uint32(word ^ (word >> 15)) * uint32(HASH_FACTORS[1]))
-    return uint32(word ^ (word >> 16))
 
 
 @compiled
@@ -100,7 +95,7 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
         weight, extension, grad, m_codes, v_codes = tensors
         ms, vs, noise = scratch
         for i in range(GROUP):
-            noise[i] = _hash(uint32(seed + i * NOISE_STRIDE))
+            noise[i] = noise_word(seed, i)
         m_bits = v_bits = int32(0)
         for i in range(weight.size):
             m_code = float32(m_codes[i])
@@ -111,7 +106,7 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
                 _fourth_power(float32(v_codes[i])) * v_scale,
                 c,
             )
-            store_master(weight, extension, i, master, uint8(noise[i]))
+            store_master(weight, extension, i, master, noise[i])
             ms[i], vs[i] = m, v
             m_bits, v_bits = max(m_bits, _magnitude_bits(m)), max(v_bits, _magnitude_bits(v))
         m_scale, v_scale = _scale(m_bits, _SIGNED_UNIT), _scale(v_bits, _SQUARES_UNIT)
@@ -120,7 +115,8 @@ def _kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Callable[...,
         return m_scale, v_scale
 
     @compiled
-    def update_rows(entry: Array, first: int, last: int, c: Any) -> None:
+    def update_rows(entry: Array, first: int, last: int, coefficients: Array) -> None:
+        c = as_tuple(coefficients)
         scratch = np.empty(GROUP, float32), np.empty(GROUP, float32), np.empty(GROUP, uint32)
         size, _, weight, extension, grad, m_codes, m_at, v_codes, v_at, seed, width = entry
         groups = (width + GROUP - 1) // GROUP

@@ -10,7 +10,7 @@ from numba import carray, float32, int64
 
 from shardwise.kernels.arguments import AdamWBatch, ColumnsAdamWBatch
 from shardwise.kernels.cpu.formats import FORMATS, Array, compiled, pointer
-from shardwise.kernels.cpu.tables import addresses, run_update
+from shardwise.kernels.cpu.tables import addresses, by_rows, run_update
 
 
 @compiled
@@ -82,7 +82,8 @@ def _columns_kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Calla
     grad_type, update = FORMATS[grad_dtype].element, _update(weight_dtype, grad_dtype)
 
     @compiled
-    def update_rows(entry: Array, first: int, last: int, c: Any) -> None:
+    def update_rows(entry: Array, first: int, last: int, coefficients: Array) -> None:
+        c = as_tuple(coefficients)
         size, _, weight_at, extension, grad_at, exp_avg, exp_avg_sq, columns_at, count, width = (
             entry
         )
@@ -107,23 +108,6 @@ def _columns_kernel(weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Calla
                 weights[row, columns[i]] = weight[i]
 
     return by_rows(update_rows)
-
-
-def by_rows(update_rows: Callable[..., None]) -> Callable[..., None]:
-    """A kernel for `run_update` that never parts a row. An entry's last column is its width."""
-
-    @compiled
-    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
-        offset = 0
-        for entry in table:
-            size, width = entry[0], entry[-1]
-            # A row belongs to the range that has its last element.
-            first, last = max(start - offset, 0) // width, min(stop - offset, size) // width
-            offset += size
-            if first < last:
-                update_rows(entry, first, last, as_tuple(coefficients[entry[1]]))
-
-    return kernel
 
 
 def columns_adamw(batch: ColumnsAdamWBatch) -> None:

@@ -89,9 +89,19 @@ def _load_compact_bf16(weight: Array, extension: Array, i: int) -> Any:
 
 @compiled
 def _store_compact_bf16(weight: Array, extension: Array, i: int, master: float, noise: int) -> None:
-    bits = uint32(_bits_to_round(master) + noise)
+    bits = uint32(_bits_to_round(master) + (noise & 0xFF))
     weight[i] = uint16(uint32(bits + 0x8000) >> 16)
     extension[i] = int8(bits >> 8)
+
+
+@compiled
+def _load_bare_bf16(weight: Array, extension: Array, i: int) -> Any:
+    return _widen_bf16(weight[i])
+
+
+@compiled
+def _store_bare_bf16(weight: Array, extension: Array, i: int, master: float, noise: int) -> None:
+    weight[i] = uint16(uint32(_bits_to_round(master) + (noise & 0xFFFF)) >> 16)
 
 
 @compiled
@@ -127,6 +137,12 @@ FORMATS = {
 COMPACT_FORMATS = FORMATS | {
     torch.bfloat16: Format(uint16, int8, _widen_bf16, _load_compact_bf16, _store_compact_bf16)
 }
+
+
+def format_of(weight_dtype: torch.dtype, extension_dtype: torch.dtype | None) -> Format:
+    if weight_dtype == torch.bfloat16 and extension_dtype is None:
+        return Format(uint16, int8, _widen_bf16, _load_bare_bf16, _store_bare_bf16)
+    return (COMPACT_FORMATS if extension_dtype == torch.int8 else FORMATS)[weight_dtype]
 
 
 @compiled

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.arguments import AdamWBatch, ColumnsAdamWBatch, CompactAdamWBatch
-from shardwise.kernels.cpu.formats import Array
+from shardwise.kernels.cpu.formats import Array, compiled
 from shardwise.kernels.threads import run_in_parts
 
 
@@ -30,6 +30,27 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[tuple[torch.dtype, Array]]:
     """Each type that occurs, with a mask of the tensors that have it."""
     dtypes = [tensor.dtype for tensor in tensors]
     return [(dtype, np.array([each is dtype for each in dtypes])) for dtype in set(dtypes)]
+
+
+def by_rows(update_rows: Callable[..., None]) -> Callable[..., None]:
+    """A kernel that never parts a row. An entry's last column is its width."""
+
+    @compiled
+    def kernel(table: Array, coefficients: Array, start: int, stop: int) -> None:
+        offset = 0
+        for entry in table:
+            size, width = entry[0], entry[-1]
+            # A row belongs to the range that has its last element.
+            first, last = max(start - offset, 0) // width, min(stop - offset, size) // width
+            offset += size
+            if first < last:
+                update_rows(entry, first, last, coefficients[entry[1]])
+
+    return kernel
+
+
+def is_allowed(guard: Tensor | None) -> bool:
+    return guard is None or math.isfinite(guard.item())
 
 
 def run_update(
@@ -63,7 +84,7 @@ def run_table(
     guards: Sequence[Tensor | None],
 ) -> None:
     """One kernel for each pair of types, on the rows whose guards allow it."""
-    allowed = np.array([guard is None or math.isfinite(guard.item()) for guard in guards])
+    allowed = np.array(list(map(is_allowed, guards)))
     for (target_dtype, first), (grad_dtype, second) in product(by_dtype(targets), by_dtype(grads)):
         rows = table[allowed & first & second]
         if elements := int(rows[:, 0].sum()):

@@ -7,12 +7,23 @@ import torch
 
 from shardwise.kernels.arguments import SquaresBatch
 from shardwise.kernels.gpu.compact import compact_adamw
+from shardwise.kernels.gpu.descent import descend
 from shardwise.kernels.gpu.exact import adamw, columns_adamw
 from shardwise.kernels.gpu.formats import BLOCK
+from shardwise.kernels.gpu.noise import gaussian
 from shardwise.kernels.gpu.squares import sum_squares
 from shardwise.kernels.gpu.totals import accumulate
 
-__all__ = ["accumulate", "adamw", "columns_adamw", "compact_adamw", "sum_squares", "try_launch"]
+__all__ = [
+    "accumulate",
+    "adamw",
+    "columns_adamw",
+    "compact_adamw",
+    "descend",
+    "gaussian",
+    "sum_squares",
+    "try_launch",
+]
 
 
 def try_launch(device: torch.device) -> None:

@@ -7,6 +7,7 @@ from shardwise.kernels import codes
 from shardwise.kernels.arguments import CompactAdamWBatch
 from shardwise.kernels.gpu.exact import adamw_step, is_not_finite
 from shardwise.kernels.gpu.formats import BLOCK, LAUNCH_OPTIONS, load_master, store_master, widen
+from shardwise.kernels.gpu.noise import noise_word, signed
 
 _GROUP = tl.constexpr(codes.GROUP)
 _SIGNED_TOP = tl.constexpr(codes.SIGNED_TOP)
@@ -15,16 +16,6 @@ _LEAST_CODE = tl.constexpr(codes.LEAST_SQUARES_CODE)
 _LEAST_SCALE = tl.constexpr(codes.LEAST_SCALE)
 _LARGEST_BITS = tl.constexpr(codes.LARGEST_BITS)
 _NOISE_UNIT = tl.constexpr(1 / codes.NOISE_LEVELS)
-_NOISE_STRIDE = tl.constexpr(codes.NOISE_STRIDE)
-_FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, codes.HASH_FACTORS)
-
-
-@triton.jit
-def _noise(seed: tl.tensor, at: tl.tensor) -> tl.tensor:
-    word = at.to(tl.uint32) * _NOISE_STRIDE + seed.to(tl.uint32)
-    word = (word ^ (word >> 16)) * _FIRST_FACTOR
-    word = (word ^ (word >> 15)) * _SECOND_FACTOR
-    return word ^ (word >> 16)
 
 
 @triton.jit
@@ -95,8 +86,8 @@ def compact_adamw_kernel(
         coefficients,
     )
 
-    noise = _noise(seed, at)
-    store_master(weight, extension, at, inside, master, (noise & 0xFF).to(tl.int32))
+    noise = noise_word(seed, at)
+    store_master(weight, extension, at, inside, master, noise)
     m_code, m_scale = _encode(m, inside, (noise >> 8) & 0xFFF, True)
     v_code, v_scale = _encode(v, inside, noise >> 20, False)
     tl.store(m_codes + at, m_code.to(tl.int8), inside)
@@ -112,10 +103,8 @@ def compact_adamw(batch: CompactAdamWBatch) -> None:
     for weight, *tensors, seed, coefficients, guard in zip(*batch, strict=True):
         rows, width = weight.shape
         if groups := rows * codes.groups_in(width):
-            # Signed, or half of the seeds would be int64 and need a kernel of their own.
-            signed_seed = seed - (seed >> 31 << 32)
             compact_adamw_kernel[(triton.cdiv(groups, at_once),)](
-                *(weight, *tensors, guard, signed_seed, groups, codes.groups_in(width), width),
+                *(weight, *tensors, guard, signed(seed), groups, codes.groups_in(width), width),
                 tuple(map(float, coefficients)),
                 GROUPS=at_once,
                 **LAUNCH_OPTIONS,

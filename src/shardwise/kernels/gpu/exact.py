@@ -59,7 +59,7 @@ def adamw_kernel(
     )
     tl.store(exp_avg + at, m, inside)
     tl.store(exp_avg_sq + at, v, inside)
-    store_master(weight, extension, at, inside, master, 0)
+    store_master(weight, extension, at, inside, master, None)
 
 
 def adamw(batch: AdamWBatch) -> None:

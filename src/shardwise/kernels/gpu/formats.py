@@ -29,7 +29,7 @@ def load_master(
 ) -> tl.tensor:
     stored = tl.load(weight + at, inside, other=0.0)
     value = widen(stored)
-    if stored.dtype == tl.bfloat16:
+    if stored.dtype == tl.bfloat16 and extension is not None:
         bits = value.to(tl.int32, bitcast=True)
         magnitude = (bits >> 16) & 0x7FFF
         remainder = tl.load(extension + at, inside, other=0).to(tl.int32)
@@ -52,14 +52,19 @@ def store_master(
     value: tl.tensor,
     noise: tl.tensor,
 ) -> None:
-    """`noise`, below 256, rounds an 8-bit remainder. It is 0 for any other extension."""
+    """Random 32-bit words round what the extension has no room for."""
     if weight.dtype.element_ty == tl.bfloat16:
-        bits = tl.where(value == value, value.to(tl.int32, bitcast=True), _NAN_BITS) + noise
-        top = ((bits + 0x8000) >> 16).to(tl.int16)
-        tl.store(weight + at, top.to(tl.bfloat16, bitcast=True), inside)
-        if extension.dtype.element_ty == tl.int8:
-            bits >>= 8
-        tl.store(extension + at, bits.to(extension.dtype.element_ty), inside)
+        bits = tl.where(value == value, value.to(tl.int32, bitcast=True), _NAN_BITS)
+        if extension is None:
+            bits += (noise & 0xFFFF).to(tl.int32)
+        else:
+            if extension.dtype.element_ty == tl.int8:
+                bits += (noise & 0xFF).to(tl.int32)
+                tl.store(extension + at, (bits >> 8).to(tl.int8), inside)
+            else:
+                tl.store(extension + at, bits.to(tl.int16), inside)
+            bits += 0x8000
+        tl.store(weight + at, (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
     elif weight.dtype.element_ty == tl.float16:
         tl.store(weight + at, value.to(tl.float16), inside)
         tl.store(extension + at, value, inside)

@@ -1,0 +1,94 @@
+"""A low-rank optimizer's step and refresh, beside its peer's, on a Llama's matrices."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS
+from benchmarks.options import Options
+from benchmarks.outcome import skipped
+from benchmarks.report import Column, Result, Table, progress
+from benchmarks.rows.low_rank import PAIRS
+from benchmarks.rows.training_step import ADAMW, forward
+from benchmarks.suites.training_step import clock
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+ROWS = {f"shardwise-{name}-{kind}": (name, kind) for name in PAIRS for kind in DTYPES}
+COLUMNS = [
+    Column("step_seconds", "Step, ms", ".0f", 1e-3),
+    Column("peer_step_seconds", "Peer's", ".0f", 1e-3),
+    Column("step_speed_up", "Times as fast"),
+    Column("refresh_seconds", "Refresh, s"),
+    Column("peer_refresh_seconds", "Peer's"),
+    Column("refresh_speed_up", "Times as fast", ".1f"),
+    Column("least_energy", "Least energy", ".2%"),
+]
+BLOCKS = 2
+# More than a rank, or any basis would capture the whole gradient.
+TOKENS = 2048
+
+
+def run(options: Options) -> Iterator[Table]:
+    rows = {}
+    for row in options.select(ROWS):
+        progress(f"low-rank {row} ...")
+        name, kind = ROWS[row]
+        missing = skipped(("transformers", PAIRS[name].package))
+        rows[row] = missing or run_isolated(
+            options, measure, name, kind, options.size, options.steps
+        )
+        caption = f"Optimizer step on the matrices of {BLOCKS} blocks of the {options.size} Llama."
+        yield Table("low-rank", caption, COLUMNS, rows)
+
+
+def real_gradients(size: str) -> list[Tensor]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    job = JOBS[size]
+    job = replace(job, layers=BLOCKS, batch=max(job.batch, TOKENS // job.sequence))
+    model = job.build_model(device).float()
+    forward(model, job.build_tokens(device)).backward()
+    return [param.grad for param in model.model.layers.parameters() if param.ndim == 2]
+
+
+def measure(name: str, kind: str, size: str, steps: int) -> Result:
+    grads = [grad.to(DTYPES[kind]) for grad in real_gradients(size)]
+    pair = PAIRS[name].at_most(rank=min(min(grad.shape) for grad in grads))
+
+    def weights() -> list[Tensor]:
+        params = [torch.nn.Parameter(torch.randn_like(grad) * 0.02) for grad in grads]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        return params
+
+    def timed(optimizer: torch.optim.Optimizer) -> float:
+        start = clock()
+        optimizer.step()
+        return clock() - start
+
+    timed(pair.ours(weights(), **ADAMW, **pair.options))  # compiles the kernels
+    optimizers = pair.ours(weights(), **ADAMW, **pair.options), pair.peer(weights(), [], **ADAMW)
+    firsts = list(map(timed, optimizers))
+    turns = [list(map(timed, optimizers)) for _ in range(steps)]
+    own, peer = map(statistics.median, zip(*turns, strict=True))
+    result = {"step_seconds": own, "peer_step_seconds": peer, "step_speed_up": peer / own}
+    if name != "galore":
+        return result
+    states = optimizers[0].state_dict()["state"].values()
+    return result | {
+        "refresh_seconds": firsts[0] - own,
+        "peer_refresh_seconds": firsts[1] - peer,
+        "refresh_speed_up": (firsts[1] - peer) / (firsts[0] - own),
+        "least_energy": min(map(captured_energy, grads, states)),
+    }
+
+
+def captured_energy(grad: Tensor, state: dict[str, Tensor]) -> float:
+    """As a share of what the exact singular vectors capture."""
+    side, matrix = ("left_basis", grad.T) if "left_basis" in state else ("right_basis", grad)
+    basis = torch.linalg.qr(state[side].to(grad.device, torch.float32)).Q
+    most = torch.linalg.svdvals(matrix.float())[: basis.shape[1]].square().sum()
+    return ((matrix.float() @ basis).square().sum() / most).item()

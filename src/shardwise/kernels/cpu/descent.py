@@ -1,0 +1,77 @@
+"""Moving weights along a direction that has been worked out already."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numba import carray, float32
+
+from shardwise.kernels.arguments import Descent
+from shardwise.kernels.cpu.formats import FORMATS, Array, compiled, format_of, pointer
+from shardwise.kernels.cpu.noise import noise_word
+from shardwise.kernels.cpu.tables import addresses, by_rows, is_allowed
+from shardwise.kernels.noise import NOISE_STRIDE
+from shardwise.kernels.threads import run_in_parts
+
+
+@cache
+def _kernel(
+    weight_dtype: torch.dtype, extension_dtype: torch.dtype | None, direction_dtype: torch.dtype
+) -> Callable[..., None]:
+    weight_type, extension_type, _, load, store = format_of(weight_dtype, extension_dtype)
+    direction_type, _, widen, _, _ = FORMATS[direction_dtype]
+
+    @compiled
+    def move(
+        weight: Array, extension: Array, direction: Array, steps: Array, decay: float, seed: int
+    ) -> None:
+        for i in range(weight.size):
+            master = load(weight, extension, i) * decay - widen(direction[i]) * steps[i]
+            store(weight, extension, i, master, noise_word(seed, i))
+
+    @compiled
+    def move_rows(entry: Array, first: int, last: int, coefficients: Any) -> None:
+        size, _, weight, extension, direction, scales_at, columns, span, first_row, seed, width = (
+            entry
+        )
+        decay, step_size = coefficients[0], coefficients[1]
+        shape = size // width, width
+        steps = np.full(width, step_size, float32)
+        for row in range(first, last):
+            group, place = divmod(first_row + row, span)
+            if scales_at and (row == first or place == 0):
+                scales = carray(pointer(scales_at), (group + 1, columns), float32)[group]
+                if columns == 1:
+                    steps[:] = scales[0] * step_size
+                else:
+                    for i in range(width):
+                        steps[i] = scales[i] * step_size
+            move(
+                carray(pointer(weight), shape, weight_type)[row],
+                carray(pointer(extension), shape, extension_type)[row],
+                carray(pointer(direction), shape, direction_type)[row],
+                steps,
+                decay,
+                seed + row * width * NOISE_STRIDE,
+            )
+
+    return by_rows(move_rows)
+
+
+def descend(descents: list[Descent]) -> None:
+    tables = defaultdict(list)
+    for index, d in enumerate(descents):
+        if d.weight.numel() and is_allowed(d.guard):
+            extension_dtype = None if d.extension is None else d.extension.dtype
+            tensors = addresses((d.weight, d.extension, d.direction, d.scales))
+            columns = 1 if d.scales is None else d.scales.shape[1]
+            sizes = columns, d.span, d.first_row, d.seed, d.weight.shape[1]
+            key = d.weight.dtype, extension_dtype, d.direction.dtype
+            tables[key].append((d.weight.numel(), index, *tensors, *sizes))
+    coefficients = np.array([(d.decay, d.step_size) for d in descents], np.float32)
+    for key, rows in tables.items():
+        table, elements = np.array(rows, np.int64), sum(row[0] for row in rows)
+        run_in_parts(partial(_kernel(*key), table, coefficients), elements, elements)

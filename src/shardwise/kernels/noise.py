@@ -1,0 +1,84 @@
+"""Random numbers as functions of an element's index in its logical tensor.
+
+So they do not depend on the device, the rank or the chunk, and no generator has state. Indices
+count modulo 2**32.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Word = TypeVar("Word", int, Tensor)
+
+NOISE_STRIDE = 0x9E3779B1
+# Chris Wellons's "lowbias32" integer hash.
+HASH_FACTORS = (0x7FEB352D, 0x846CA68B)
+_WORD = 0xFFFFFFFF
+
+# Least-squares fits, highest power first. A library's logarithm would differ between backends.
+#: log2(1 + f) / f, for f from 0 to 1.
+LOG2_FIT = (-0.0341732, 0.14467575, -0.30103911, 0.46802418, -0.72017529, 1.4426689)
+#: z / s, where a Gaussian exceeds z with the chance 2**-((s + 1)**2). It gives z within 2e-4.
+QUANTILE_FIT = (
+    *(0.00012250119, -0.0020653707, 0.014786059, -0.059831335),
+    *(0.1574642, -0.31027674, 1.7338668),
+)
+
+
+def key_of(*parts: int | str) -> int:
+    """63 bits that name a stream."""
+    text = "\0".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1
+
+
+def stream_words(key: int, origin: int) -> tuple[int, int]:
+    """For a run of a stream's values, of which the first has index `origin`."""
+    return advance(key, origin), key >> 32
+
+
+def noise_seed(step: int, origin: int) -> int:
+    """The same for rounding, whose noise need not be as good."""
+    return advance(_hash(step & _WORD), origin)
+
+
+def advance(seed: int, count: int) -> int:
+    """The seed of the run that starts `count` values later."""
+    return (seed + count * NOISE_STRIDE) & _WORD
+
+
+def rounding_noise(seed: int, like: Tensor) -> Tensor:
+    """32 bits for each value, in int64."""
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return _hash((index * NOISE_STRIDE + seed) & _WORD)
+
+
+def gaussian_noise(words: tuple[int, int], like: Tensor) -> Tensor:
+    """23 random bits choose a quantile, out to 5.4 standard deviations, and one its sign."""
+    word = _hash(rounding_noise(words[0], like) ^ words[1])
+    bits = ((word >> 8) | 1).float().view(torch.int32)
+    fraction = ((bits & 0x7FFFFF) | 0x3F800000).view(torch.float32) - 1
+    minus_log2 = (152 - (bits >> 23)).float() - _polynomial(LOG2_FIT, fraction) * fraction
+    excess = square_root(minus_log2) - 1
+    size = _polynomial(QUANTILE_FIT, excess) * excess
+    return torch.where(word & 1 == 1, -size, size)
+
+
+def square_root(values: Tensor) -> Tensor:
+    """Torch's own fp32 square root is not correctly rounded on every CPU."""
+    return values.double().sqrt_().float()
+
+
+def _polynomial(fit: Sequence[float], x: Tensor) -> Tensor:
+    value = torch.full_like(x, fit[0])
+    for coefficient in fit[1:]:
+        value = value * x + coefficient
+    return value
+
+
+def _hash(word: Word) -> Word:
+    word = ((word ^ (word >> 16)) * HASH_FACTORS[0]) & _WORD
+    word = ((word ^ (word >> 15)) * HASH_FACTORS[1]) & _WORD
+    return word ^ (word >> 16)

@@ -1,0 +1,81 @@
+"""Products of a gradient and a thin matrix, by torch's own BLAS, into fp32.
+
+Where both are bf16, hardware that can multiply that type does. Everything else is widened first.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
+_FIRST_BFLOAT16_GPU = (8, 0)
+# In fp32: what a CPU's cache holds, and what keeps a GPU busy.
+_BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+
+
+@cache
+def multiplies_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= _FIRST_BFLOAT16_GPU
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and not _BFLOAT16_CPU_FLAGS.isdisjoint(cpuinfo.read_text().split())
+
+
+def factor_dtype(weight_dtype: torch.dtype) -> torch.dtype:
+    return weight_dtype if weight_dtype == torch.bfloat16 else torch.float32
+
+
+def project(grad: Tensor, basis: Tensor, *, left: bool, squares: bool) -> list[Tensor]:
+    """`grad @ basis`, or from the `left` `grad.T @ basis`, of a matrix or a stack of them. If
+    asked, also the sum of the squares that went into each of its rows."""
+    channels = (*grad.shape[:-2], grad.shape[-1 if left else -2])
+    outs = [grad.new_zeros((*channels, basis.shape[-1]), dtype=torch.float32)]
+    outs += [outs[0].new_zeros(channels)] if squares else []
+    dtype = _operand_dtype(grad, basis)
+    tensors = [grad, basis.to(dtype), *outs]
+    for matrix, thin, out, *sums in zip(*tensors, strict=True) if grad.ndim == 3 else [tensors]:
+        for rows in _blocks(range(len(matrix)), matrix.shape[1], grad.device):
+            block, place = matrix[rows].to(dtype), slice(None) if left else rows
+            out[place].add_(_multiply(block.T, thin[rows]) if left else _multiply(block, thin))
+            if squares:
+                sums[0][place].add_(_squares(block, dim=0 if left else 1))
+    return outs
+
+
+def expand(left: Tensor, right: Tensor, rows: range) -> Iterator[tuple[int, Tensor]]:
+    """Those `rows` of `left @ right.T`, in blocks, each with the index of its first."""
+    dtype = _operand_dtype(left, right)
+    right = right.to(dtype)
+    for whole in _blocks(rows, len(right), right.device):
+        first = max(whole.start, rows.start)
+        block = _multiply(left[whole].to(dtype), right.T)
+        yield first, block[first - whole.start : rows.stop - whole.start]
+
+
+def _blocks(rows: range, width: int, device: torch.device) -> Iterator[slice]:
+    """Always the same ones, because how BLAS rounds a row depends on which others come with it."""
+    length = max(1, _BLOCK_ELEMENTS[device.type] // width)
+    for start in range(rows.start // length * length, rows.stop, length):
+        yield slice(start, start + length)
+
+
+def _operand_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    is_narrow = first.dtype == second.dtype == torch.bfloat16 and multiplies_bfloat16(first.device)
+    return torch.bfloat16 if is_narrow else torch.float32
+
+
+def _multiply(first: Tensor, second: Tensor) -> Tensor:
+    """A CPU can only give a product of bf16 values in bf16."""
+    if first.is_cuda and first.dtype == torch.bfloat16:
+        return torch.mm(first, second, out_dtype=torch.float32)
+    return torch.mm(first, second)
+
+
+def _squares(block: Tensor, dim: int) -> Tensor:
+    if block.is_cuda or dim == 1:
+        norms: Tensor = torch.linalg.vector_norm(block, dim=dim, dtype=torch.float32)
+        return norms.square_()
+    return block.float().square().sum(dim=0)  # the CPU's norm is slow down a column

@@ -1,0 +1,185 @@
+"""APOLLO (Zhu et al., 2024: arXiv 2412.05270): the gradient, scaled as low-rank Adam would."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.optim.optimizer import ParamsT
+
+from shardwise import kernels
+from shardwise.kernels.products import factor_dtype, project
+from shardwise.kernels.subspace import random_normal
+from shardwise.optim import low_rank
+from shardwise.optim.base import CommonKeywords
+from shardwise.optim.checks import require_choice, require_flag
+from shardwise.optim.low_rank import LEFT, SIDES, LowRankOptimizer, LowRankRule, Rounding, Rows, Svd
+from shardwise.schedule.asks import AllRows, Ask, GradScale, OwnRows, StepCore, Total
+from shardwise.schedule.rule import Chunk, Needs, Options, Preparing, Shard, Update, Weight
+
+_NORM_EPS = 1e-8
+_MOST_GROWTH = 1.01
+_LAST_NORM = "last_norm"  # of each matrix's update
+
+
+class _Plan(NamedTuple):
+    rows: Rows
+    scales: Tensor  # of the unclipped gradient, as in `kernels.Descent`
+    span: int
+
+
+class ApolloRule(LowRankRule):
+    fixed_options = (*LowRankRule.fixed_options, "proj")
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        require_choice("proj_type", options["proj_type"], SIDES)
+        require_choice("proj", options["proj"], ("random", "svd"))
+        require_choice("scale_type", options["scale_type"], ("channel", "tensor"))
+        require_flag("disable_nl", options["disable_nl"])
+
+    def needs_of(self, weight: Weight, name: str | int) -> Needs:
+        needs = super().needs_of(weight, name)
+        memo = needs.memo if weight.options["proj"] == "svd" else {"stream": needs.memo["stream"]}
+        stack = weight.shape[:-2]
+        return needs._replace(
+            memo={**memo, _LAST_NORM: torch.zeros(stack, dtype=torch.float32, device="cpu")},
+            sharded_memo=(*needs.sharded_memo, *([_LAST_NORM] if stack else [])),
+        )
+
+    def prepare(self, update: Update, shard: Shard) -> Preparing:
+        options, memo, rows = update.options, dict(update.memo), Rows.of(shard)
+        (side,) = low_rank.sides_of(shard.shape, options["proj_type"])
+        is_left, is_cut = side == LEFT, len(shard.shape) == 2
+        if options["proj"] == "svd":
+            memo |= yield from low_rank.singular_bases(update, shard)
+        basis = memo[side] if side in memo else _random_basis(update, shard, side)
+        core, grad_squares = project(shard.gradient(), basis, left=is_left, squares=True)
+        del basis
+        if is_left and is_cut:
+            core, grad_squares = yield OwnRows([core, grad_squares])
+
+        scales, norm = yield from _scale(core, grad_squares, options["scale_type"], is_cut)
+        if not options["disable_nl"]:
+            memo[_LAST_NORM] = allowed = _limit(norm, memo[_LAST_NORM])
+            scales *= (allowed / norm).nan_to_num_(1).unsqueeze(-1)
+
+        if options["scale_type"] == "tensor":
+            plan = _Plan(rows, scales.view(-1, 1), rows.height)
+        elif not is_left:
+            plan = _Plan(rows, scales.view(-1, 1), 1)
+        else:
+            scales = (yield AllRows(scales, rows.width)) if is_cut else scales
+            plan = _Plan(rows, scales.view(-1, rows.width), rows.height)
+        return replace(update, next_memo=memo, plan=plan)
+
+    def apply_projected(self, chunk: Chunk) -> None:
+        descents = []
+        for index, update in enumerate(chunk.updates):
+            rows, scales, span = update.plan
+            descent = low_rank.descent_of(chunk, index, rows, math.sqrt(update.options["scale"]))
+            descents.append(descent._replace(scales=scales, span=span))
+        kernels.backend_for(chunk.weights[0].device).descend(descents)
+
+
+def _random_basis(update: Update, shard: Shard, side: str) -> Tensor:
+    """Drawn again at each step, which costs little beside the product and saves keeping it."""
+    rank = update.options["rank"]
+    shape = low_rank.basis_shape(shard.local_shape, side, rank)
+    origin = shard.rows.start * math.prod(shape[1:]) if side == LEFT or len(shape) == 3 else 0
+    basis = random_normal(shape, shard.device, low_rank.period_key(update), origin, rank**-0.5)
+    return basis.to(factor_dtype(shard.dtype))
+
+
+def _scale(
+    core: Tensor, grad_squares: Tensor, scale_type: str, is_cut: bool
+) -> Generator[Ask, Any, tuple[Tensor, Tensor]]:
+    """The factors of each matrix's unclipped gradient, and the norm that they give it."""
+    before = vector_norm(core, dim=-1)
+    eps = _NORM_EPS / (yield GradScale())
+    after = vector_norm((yield StepCore(core)), dim=-1)
+    if scale_type == "channel":
+        scales = after.div_(before.add_(eps))
+        squares = grad_squares.mul_(scales).mul_(scales).sum(dim=-1)
+        return scales, ((yield Total(squares)) if is_cut else squares).sqrt_()
+    sums = torch.stack([after.square_(), before.square_(), grad_squares]).sum(dim=-1)
+    after, before, size = ((yield Total(sums)) if is_cut else sums).sqrt_()
+    scale = after / (before + eps)
+    return scale.unsqueeze(-1), scale * size
+
+
+def _limit(norm: Tensor, last: Tensor) -> Tensor:
+    """A last norm of zero is no history, or one empty gradient would stall the matrix."""
+    return torch.where(last > 0, norm.minimum((last + _NORM_EPS) * _MOST_GROWTH), norm)
+
+
+class Apollo(LowRankOptimizer):
+    """Steps along the gradient G itself, at a length that Adam's moments on its projection R give.
+
+    With N for Adam's normalised R, each channel of G, or all of it, is multiplied by |N| / |R|.
+
+    Args:
+        scale: The update is multiplied by its square root.
+        scale_type: A factor for each "channel", or one for the "tensor".
+        proj: A "random" Gaussian basis, or the gradient's leading singular vectors ("svd").
+        disable_nl: Drop the limiter, by which an update's norm grows by at most 1% a step.
+
+    `LowRankOptimizer` describes the other keywords.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        rank: int | None = 256,
+        scale: float = 1.0,
+        scale_type: Literal["channel", "tensor"] = "channel",
+        update_proj_gap: int = 200,
+        proj: Literal["random", "svd"] = "random",
+        proj_type: Literal["std", "reverse_std", "left", "right"] = "std",
+        disable_nl: bool = False,
+        target_modules: str | Sequence[str] | None = None,
+        svd: Svd = "randomized",
+        rounding: Rounding = "remainder",
+        seed: int = 0,
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "rank": rank,
+            "scale": scale,
+            "scale_type": scale_type,
+            "disable_nl": disable_nl,
+            "update_proj_gap": update_proj_gap,
+            "proj": proj,
+            "proj_type": proj_type,
+            "target_modules": target_modules,
+            "svd": svd,
+            "seed": seed,
+        }
+        super().__init__(params, ApolloRule(rounding), defaults, **common)
+
+
+class ApolloMini(Apollo):
+    """`Apollo` at rank 1 with one factor for each matrix, which leaves almost no state."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        *args: Any,
+        rank: int | None = 1,
+        scale: float = 128.0,
+        scale_type: Literal["channel", "tensor"] = "tensor",
+        **keywords: Any,
+    ) -> None:
+        super().__init__(params, *args, rank=rank, scale=scale, scale_type=scale_type, **keywords)

@@ -1,0 +1,128 @@
+"""GaLore (Zhao et al., 2024: arXiv 2403.03507): Adam in the gradient's leading subspace."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardwise import kernels
+from shardwise.kernels import Descent
+from shardwise.kernels.noise import advance
+from shardwise.kernels.products import expand, factor_dtype, project
+from shardwise.optim import low_rank
+from shardwise.optim.base import CommonKeywords
+from shardwise.optim.checks import require_choice
+from shardwise.optim.low_rank import (
+    LEFT,
+    RIGHT,
+    SIDES,
+    LowRankOptimizer,
+    LowRankRule,
+    Rounding,
+    Rows,
+    Svd,
+)
+from shardwise.schedule.asks import AllRows, GradScale, OwnRows, StepCore
+from shardwise.schedule.rule import Chunk, Options, Preparing, Shard, Update
+
+
+class _Plan(NamedTuple):
+    """The direction of each matrix is `left @ right.T`, and never exists whole."""
+
+    rows: Rows
+    left: Tensor
+    right: Tensor
+
+
+class GaLoreRule(LowRankRule):
+    def check(self, options: Options) -> None:
+        super().check(options)
+        require_choice("proj_type", options["proj_type"], (*SIDES, "full"))
+
+    def prepare(self, update: Update, shard: Shard) -> Preparing:
+        bases = yield from low_rank.singular_bases(update, shard)
+        core = shard.gradient()
+        for side in filter(bases.__contains__, (RIGHT, LEFT)):
+            (core,) = project(core, bases[side], left=side == LEFT, squares=False)
+        channels, is_summed = len(core), LEFT in bases and len(shard.shape) == 2
+        if is_summed:
+            (core,) = yield OwnRows([core])
+        yield GradScale()
+        core = yield StepCore(core)
+        if is_summed:
+            core = yield AllRows(core, channels)
+
+        if len(bases) == 2:
+            core = bases[RIGHT].float() @ core
+        core = core.to(factor_dtype(shard.dtype))
+        factors = (bases[LEFT], core) if LEFT in bases else (core, bases[RIGHT])
+        plan = _Plan(Rows.of(shard), *(f if f.ndim == 3 else f.unsqueeze(0) for f in factors))
+        return replace(update, next_memo={**update.memo, **bases}, plan=plan)
+
+    def apply_projected(self, chunk: Chunk) -> None:
+        backend = kernels.backend_for(chunk.weights[0].device)
+        for index, update in enumerate(chunk.updates):
+            whole = low_rank.descent_of(chunk, index, update.plan.rows, update.options["scale"])
+            for descent in _in_blocks(whole, update.plan):
+                backend.descend([descent])
+
+
+def _in_blocks(whole: Descent, plan: _Plan) -> Iterator[Descent]:
+    height, start, stop = plan.rows.height, whole.first_row, whole.first_row + len(whole.weight)
+    for matrix in range(start // height, -(-stop // height)):
+        top = matrix * height
+        rows = range(max(start - top, 0), min(stop - top, height))
+        for first, direction in expand(plan.left[matrix], plan.right[matrix], rows):
+            own = slice(top + first - start, top + first - start + len(direction))
+            yield whole._replace(
+                weight=whole.weight[own],
+                extension=None if whole.extension is None else whole.extension[own],
+                direction=direction,
+                seed=advance(whole.seed, own.start * plan.rows.width),
+            )
+
+
+class GaLore(LowRankOptimizer):
+    """Adam on the gradient's projection onto its leading singular vectors, projected back.
+
+    Args:
+        scale: The update is multiplied by it.
+        proj_type: As for `Apollo`, or "full" for a basis on both sides.
+
+    `LowRankOptimizer` describes the other keywords.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        rank: int | None = 128,
+        scale: float = 0.25,
+        update_proj_gap: int = 200,
+        proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std",
+        target_modules: str | Sequence[str] | None = None,
+        svd: Svd = "randomized",
+        rounding: Rounding = "remainder",
+        seed: int = 0,
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "rank": rank,
+            "scale": scale,
+            "update_proj_gap": update_proj_gap,
+            "proj_type": proj_type,
+            "target_modules": target_modules,
+            "svd": svd,
+            "seed": seed,
+        }
+        super().__init__(params, GaLoreRule(rounding), defaults, **common)

@@ -1,0 +1,251 @@
+"""What APOLLO and GaLore share: Adam's moments on a projection of the gradient.
+
+A matrix G is multiplied by a thin *basis* on its right, G P, or on its left, G^T P. The result is
+the *core*: a row of `rank` values for each *channel*, which is a row of G or a column. A 3-D weight
+is a stack of matrices, of which a rank holds whole ones.
+"""
+
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardwise import kernels
+from shardwise.kernels import AdamWCoefficients, Descent
+from shardwise.kernels.noise import key_of, noise_seed
+from shardwise.kernels.products import factor_dtype
+from shardwise.kernels.subspace import right_vectors
+from shardwise.optim.adamw import AdamWRule, step_adamw
+from shardwise.optim.base import CommonKeywords, Optimizer
+from shardwise.optim.checks import require_choice, require_count, require_number
+from shardwise.optim.targets import EVERY_MATRIX, check_patterns, find_targets
+from shardwise.schedule.asks import Ask, OfWhole
+from shardwise.schedule.rule import Chunk, Needs, Options, Shard, Update, Weight
+
+Rounding = Literal["remainder", "stochastic"]
+Svd = Literal["randomized", "exact"]
+LEFT, RIGHT = "left_basis", "right_basis"  # in the memo
+SIDES = ("std", "reverse_std", "left", "right")
+
+
+def sides_of(shape: torch.Size, proj_type: str) -> tuple[str, ...]:
+    is_wide = shape[-2] < shape[-1]
+    if proj_type == "full":
+        return LEFT, RIGHT
+    is_left = {"std": is_wide, "reverse_std": not is_wide}.get(proj_type, proj_type == "left")
+    return (LEFT,) if is_left else (RIGHT,)
+
+
+def basis_shape(shape: Sequence[int], side: str, rank: int) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-2 if side == LEFT else -1], rank)
+
+
+class Rows(NamedTuple):
+    """This rank's part of a weight, as rows of matrices."""
+
+    first: int  # in the logical tensor
+    height: int  # of each matrix here
+    width: int
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Rows":
+        *stack, height, width = shard.local_shape
+        return cls(shard.rows.start * (height if stack else 1), height, width)
+
+
+def descent_of(chunk: Chunk, index: int, rows: Rows, gain: float) -> Descent:
+    """One of the chunk's entries, moving along its gradient at Adam's corrected rate."""
+    update, origin, extension = chunk.updates[index], chunk.origins[index], chunk.extensions[index]
+    lr, (beta1, beta2) = update.options["lr"], update.options["betas"]
+    return Descent(
+        chunk.weights[index].view(-1, rows.width),
+        None if extension is None else extension.view(-1, rows.width),
+        chunk.grads[index].view(-1, rows.width),
+        decay=1 - lr * update.options["weight_decay"],
+        step_size=gain * lr * math.sqrt(1 - beta2**update.step) / (1 - beta1**update.step),
+        seed=rounding_seed(update, origin),
+        guard=update.guard,
+        first_row=origin // rows.width - rows.first,
+    )
+
+
+def rounding_seed(update: Update, origin: int) -> int:
+    return noise_seed(key_of(update.options["seed"], update.step), origin)
+
+
+class LowRankRule(AdamWRule):
+    """A parameter that is not projected has no memo, and gets AdamW."""
+
+    fixed_options: tuple[str, ...] = ("rank", "proj_type", "target_modules")
+    torch_options = MappingProxyType({})
+
+    def __init__(self, rounding: Rounding) -> None:
+        require_choice("rounding", rounding, ("remainder", "stochastic"))
+        self._keeps_remainder = rounding == "remainder"
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        if options["rank"] is not None:
+            require_count("rank, unless None,", options["rank"], least=1)
+        require_count("update_proj_gap", options["update_proj_gap"], least=1)
+        require_count("seed", options["seed"], least=0)
+        require_number("scale", options["scale"])
+        require_choice("svd", options["svd"], ("randomized", "exact"))
+        check_patterns(options["target_modules"])
+        if not options.get("correct_bias", True):
+            raise ValueError("correct_bias=False is not supported by shardwise")
+
+    def needs(self, weights: Sequence[Weight]) -> Sequence[Needs]:
+        needs = [
+            self.needs_of(weight, weight.name or index) if is_target else Needs(self.state)
+            for index, (weight, is_target) in enumerate(
+                zip(weights, find_targets(weights), strict=True)
+            )
+        ]
+        return [each._replace(keeps_remainder=self._keeps_remainder) for each in needs]
+
+    def needs_of(self, weight: Weight, name: str | int) -> Needs:
+        """With a place in the memo for each basis."""
+        shape, rank = weight.shape, weight.options["rank"]
+        sides = sides_of(shape, weight.options["proj_type"])
+        channels = rank if len(sides) == 2 else shape[-1 if LEFT in sides else -2]
+        core = torch.Size((*shape[:-2], channels, rank))
+        zero = torch.zeros((), dtype=factor_dtype(weight.dtype), device="cpu")
+        return Needs(
+            {key: state._replace(core=core) for key, state in self.state.items()},
+            # The stream is saved, so that a resumed run does not depend on having the names.
+            {
+                "stream": key_of(name),
+                **{s: zero.expand(basis_shape(shape, s, rank)) for s in sides},
+            },
+            sharded_memo=(LEFT, RIGHT) if len(shape) == 3 else (LEFT,),
+        )
+
+    def prepares(self, update: Update) -> bool:
+        return bool(update.memo)
+
+    def apply_to_core(self, chunk: Chunk) -> None:
+        """Put m / (sqrt(v) + eps) in the place of the core: an AdamW step of -1 from nothing."""
+
+        def coefficients(update: Update) -> AdamWCoefficients:
+            betas, eps = update.options["betas"], update.options["eps"]
+            usual = AdamWCoefficients.at_step(
+                update.step, lr=0, betas=betas, eps=eps, weight_decay=0, grad_scale=chunk.grad_scale
+            )
+            # The bias is corrected later, because APOLLO's limiter is defined without that.
+            eps /= usual.root_correction
+            return usual._replace(decay=0.0, root_correction=1.0, eps=eps, step_size=-1.0)
+
+        steps = [update.step for update in chunk.updates]
+        step_adamw(chunk, chunk.grads, list(map(coefficients, chunk.updates)), steps)
+
+    def apply(self, chunk: Chunk) -> None:
+        if chunk.updates[0].memo:
+            self.apply_projected(chunk)
+        elif self._keeps_remainder:
+            super().apply(chunk)
+        else:
+            self._apply_adamw_and_round(chunk)
+
+    @abstractmethod
+    def apply_projected(self, chunk: Chunk) -> None: ...
+
+    def _apply_adamw_and_round(self, chunk: Chunk) -> None:
+        masters = [w.float() if w.dtype == torch.bfloat16 else w for w in chunk.weights]
+        super().apply(replace(chunk, weights=masters))
+        descents = [
+            Descent(w.view(1, -1), None, m.view(1, -1), 0.0, -1.0, rounding_seed(u, at), u.guard)
+            for w, m, at, u in zip(
+                chunk.weights, masters, chunk.origins, chunk.updates, strict=True
+            )
+            if m is not w
+        ]
+        kernels.backend_for(chunk.weights[0].device).descend(descents)
+
+
+def period_key(update: Update) -> int:
+    """It names the random numbers of this parameter, until its next projection."""
+    period = (update.step - 1) // update.options["update_proj_gap"]
+    return key_of(update.options["seed"], update.memo["stream"], period)
+
+
+def singular_bases(update: Update, shard: Shard) -> Generator[Ask, Any, dict[str, Tensor]]:
+    """Those in the memo, or once in every `update_proj_gap` steps new ones."""
+    options, rank = update.options, update.options["rank"]
+    sides = sides_of(shard.shape, options["proj_type"])
+    if (update.step - 1) % options["update_proj_gap"]:
+        return {side: update.memo[side] for side in sides}
+    vectors = partial(
+        right_vectors, rank=rank, key=period_key(update), exact=options["svd"] == "exact"
+    )
+
+    def of_matrix(grad: Tensor) -> list[Tensor]:
+        return [vectors(grad.T if side == LEFT else grad) for side in sides]
+
+    bases = {side: torch.empty_like(update.memo[side]) for side in sides}
+    if len(shard.shape) == 3:
+        for index, grad in enumerate(shard.gradient()):
+            for side, basis in zip(sides, of_matrix(grad), strict=True):
+                bases[side][index] = basis
+        return bases
+    found = yield OfWhole(of_matrix, [basis_shape(shard.shape, side, rank) for side in sides])
+    for side, basis in zip(sides, found, strict=True):
+        bases[side].copy_(basis[shard.rows.start : shard.rows.stop] if side == LEFT else basis)
+    return bases
+
+
+class LowRankOptimizer(Optimizer):
+    """By default the matrices inside the model's blocks are projected, and the rest gets AdamW.
+
+    Keyword Args:
+        rank: Of the projection. A group that names its own has all its matrices projected, or
+            with None, none. A matrix that is thinner than its rank always gets AdamW.
+        update_proj_gap: Steps between new projections. The moments are kept as they are.
+        proj_type: The side of the basis: "std" is the matrix's shorter one, and "reverse_std" its
+            longer; or "left", or "right".
+        target_modules: Project just these: parts of names, regular expressions, or "all-linear".
+        svd: How singular vectors are found: "randomized", or "exact" and far slower.
+        rounding: How bf16 weights keep small updates: with a 16-bit "remainder", or at no cost in
+            memory by "stochastic" rounding.
+        seed: Of the projections and of that rounding. It must be the same on every rank.
+
+    `Optimizer` describes the keywords that choose where the state lives and when updates run.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: LowRankRule,
+        defaults: dict[str, Any],
+        **common: Unpack[CommonKeywords],
+    ) -> None:
+        if common.get("model") is None and not isinstance(params, Tensor):
+            params = _as_in_the_papers(params)
+        super().__init__(params, rule, defaults, **common)
+        if not any(needs.memo for needs in self.update_scheduler.needs()):
+            warnings.warn(
+                f"{type(self).__name__} projects no matrix, and so is plain AdamW: lower rank, or "
+                "set target_modules",
+                stacklevel=3,
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and param_group.get("rank") is not None:
+            param_group = {"target_modules": EVERY_MATRIX, **param_group}
+        super().add_param_group(param_group)
+
+
+def _as_in_the_papers(params: Iterable[Any]) -> list[Any]:
+    """With no model to tell blocks by, groups that name a rank leave the others to AdamW."""
+    params = list(params)
+    if any(isinstance(group, dict) and group.get("rank") for group in params):
+        return [{"rank": None, **group} for group in params]
+    return params

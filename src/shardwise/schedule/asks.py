@@ -1,0 +1,54 @@
+"""What a rule's `prepare` may yield. The scheduler answers all the parameters' asks together.
+
+Which asks a parameter makes, and their logical shapes, must be the same on every rank.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class OfWhole(NamedTuple):
+    """What `function` makes of the whole gradient on one rank: fp32 tensors of these `shapes`."""
+
+    function: Callable[[Tensor], list[Tensor]]
+    shapes: Sequence[tuple[int, ...]]
+
+
+class OwnRows(NamedTuple):
+    """This rank's rows of the sum, over the ranks, of each fp32 tensor."""
+
+    partials: Sequence[Tensor]
+
+
+class StepCore(NamedTuple):
+    """These fp32 `values`, which are this rank's rows of the core, after `apply_to_core`."""
+
+    values: Tensor
+
+
+class Total(NamedTuple):
+    """The sum over the ranks, added in fp64."""
+
+    partial: Tensor
+
+
+class AllRows(NamedTuple):
+    """The whole fp32 tensor of `length` rows, of which these are this rank's."""
+
+    rows: Tensor
+    length: int
+
+
+class OnHost(NamedTuple):
+    """A vector as a list of floats. It waits for the device."""
+
+    values: Tensor
+
+
+class GradScale(NamedTuple):
+    """The factor from clipping. A skipped step gives no answer, so ask before any change."""
+
+
+Ask = OfWhole | OwnRows | StepCore | Total | AllRows | OnHost | GradScale

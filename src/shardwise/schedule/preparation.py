@@ -1,0 +1,119 @@
+"""Running every parameter's `prepare` side by side, so that their asks share collectives."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.parallel import collectives
+from shardwise.parallel.layout import Sharding
+from shardwise.parallel.owners import compute_on_owners
+from shardwise.schedule import phases
+from shardwise.schedule.asks import AllRows, GradScale, OfWhole, OnHost, OwnRows, StepCore, Total
+from shardwise.schedule.batch import Batch
+from shardwise.schedule.rule import Preparing, Rule, Shard
+
+Waiting = dict[int, Any]  # asks of one kind, by their parameter's index in the batch
+
+
+class Preparation:
+    """It goes as far as it can without the gradients' norm, and changes nothing until `apply`."""
+
+    def __init__(self, rule: Rule, batch: Batch) -> None:
+        self._rule, self._batch = rule, batch
+        self._grad_scale: float | None = None
+        self._running: dict[int, Preparing] = {}
+        self._waiting: dict[type, Waiting] = defaultdict(dict)
+        for index, (slot, grad, update) in enumerate(batch):
+            if rule.prepares(update):
+                gradient = partial(phases.local_gradient, slot, grad)
+                shard = Shard(
+                    slot.layout.shape, slot.layout.rows, slot.dtype, slot.device, gradient
+                )
+                self._running[index] = rule.prepare(update, shard)
+        with self._on_devices():
+            self._resume(list(self._running), [None] * len(self._running))
+            self._answer_all()
+
+    def apply(self, grad_scale: float = 1.0) -> None:
+        """Finish, and start the updates. Each slot then knows what to wait for."""
+        self._grad_scale = grad_scale
+        with self._on_devices():
+            self._answer_all()
+        phases.start(self._rule, self._batch, grad_scale, with_gradients=True)
+
+    @contextmanager
+    def _on_devices(self) -> Iterator[None]:
+        """In backward, this may be inside the user's autocast."""
+        with ExitStack() as stack:
+            for kind in {self._batch.slots[index].device.type for index in self._running}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
+    def _answer_all(self) -> None:
+        # In the order in which rules ask, so that a parameter that is ahead waits for the others.
+        answers: dict[type, Callable[[Waiting], Sequence[Any]]] = {
+            OfWhole: self._of_whole,
+            OwnRows: self._own_rows,
+            **({} if self._grad_scale is None else {GradScale: self._scale, StepCore: self._step}),
+            Total: self._total,
+            AllRows: self._all_rows,
+            OnHost: self._on_host,
+        }
+        while kind := next(filter(self._waiting.get, answers), None):
+            asks = self._waiting.pop(kind)
+            self._resume(list(asks), answers[kind](asks))
+
+    def _resume(self, indices: Sequence[int], answers: Sequence[Any]) -> None:
+        for index, answer in zip(indices, answers, strict=True):
+            try:
+                ask = self._running[index].send(answer)
+            except StopIteration as finished:
+                self._batch.updates[index] = finished.value
+                del self._running[index]
+            else:
+                self._waiting[type(ask)][index] = ask
+
+    def _of_whole(self, asks: dict[int, OfWhole]) -> list[list[Tensor]]:
+        tasks = []
+        for index, ask in asks.items():
+            slot = self._batch.slots[index]
+            rows = partial(phases.local_gradient, slot, self._batch.grads[index])
+            tasks.append((slot.layout, rows, *ask))
+        return compute_on_owners(tasks)
+
+    def _own_rows(self, asks: dict[int, OwnRows]) -> list[list[Tensor]]:
+        partials = [(t, self._sharding(i)) for i, ask in asks.items() for t in ask.partials]
+        rows = iter(collectives.sum_to_own_rows(partials))
+        return [[next(rows) for _ in ask.partials] for ask in asks.values()]
+
+    def _scale(self, asks: dict[int, GradScale]) -> list[float | None]:
+        return [self._grad_scale] * len(asks)
+
+    def _step(self, asks: dict[int, StepCore]) -> list[Tensor]:
+        assert self._grad_scale is not None
+        cores = Batch()
+        for index, ask in asks.items():
+            cores.add(self._batch.slots[index], ask.values, self._batch.updates[index])
+        phases.step_cores(self._rule, cores, self._grad_scale)
+        return [ask.values for ask in asks.values()]
+
+    def _total(self, asks: dict[int, Total]) -> list[Tensor]:
+        return collectives.sum_over_shards(
+            [(a.partial, self._sharding(i)) for i, a in asks.items()]
+        )
+
+    def _all_rows(self, asks: dict[int, AllRows]) -> list[Tensor]:
+        return collectives.gather_rows([(*ask, self._sharding(i)) for i, ask in asks.items()])
+
+    def _on_host(self, asks: dict[int, OnHost]) -> list[list[float]]:
+        vectors = [ask.values for ask in asks.values()]
+        joined = torch.cat([vector.to(vectors[0].device) for vector in vectors]).cpu()
+        return [part.tolist() for part in joined.split(list(map(len, vectors)))]
+
+    def _sharding(self, index: int) -> Sharding | None:
+        return self._batch.slots[index].layout.sharding
