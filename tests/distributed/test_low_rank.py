@@ -62,7 +62,7 @@ def an_ordinary_step(optimizer_class):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("all_reduce", "reduce_scatter", "all_gather", "gather", "broadcast"):
+        for name in ("all_reduce", "all_to_all_single", "all_gather", "gather", "broadcast"):
             patch.setattr(dist, name, counted(name, getattr(dist, name)))
         optimizer.step()
     return dict(calls), sent
@@ -71,7 +71,7 @@ def an_ordinary_step(optimizer_class):
 @pytest.mark.parametrize(("optimizer_class", "all_reduces"), [(sw.Apollo, 2), (sw.GaLore, 1)])
 def test_a_step_takes_a_few_small_collectives(ranks, optimizer_class, all_reduces):
     calls, sent = ranks(2, an_ordinary_step, optimizer_class)[0]
-    assert calls == {"all_reduce": all_reduces, "reduce_scatter": 1, "all_gather": 1}
+    assert calls == {"all_reduce": all_reduces, "all_to_all_single": 1, "all_gather": 1}
     assert sent < 341 * 50  # less than one of the six matrices
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -57,8 +58,10 @@ def sum_to_own_rows(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[
             for i in indices
         ]
         sizes = [share.shape[1] for share in shares]
-        own = shares[0].new_empty(sum(sizes))
-        dist.reduce_scatter(own, list(torch.cat(shares, dim=1)), group=group)
+        # A reduce-scatter would add in an order that depends on what else is in the batch.
+        received = shares[0].new_empty((ranks, sum(sizes)))
+        dist.all_to_all_single(received, torch.cat(shares, dim=1), group=group)
+        own = reduce(torch.add, received)
         for index, part in zip(indices, own.split(sizes), strict=True):
             whole = totals[index]
             count = len(rows_of_rank(len(whole), group.rank(), ranks))
