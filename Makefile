@@ -13,7 +13,7 @@ demo: $(VENV)/.demo
 		--tier cpu --steps 15 --batch-size 2 --seq-len 128 --held-out 0.1 --lr 2e-4
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,16 @@ from support.ranks import Launcher
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the whole contract battery")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(
+            items=[i for i in items if i.get_closest_marker("exhaustive")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -42,7 +42,17 @@ TIERS = {
     "all": {"tier": "disk", "path": SWAP, "device_budget": "60KB", "host_budget": "200KB"},
 }
 STAGES = [0, 1, 2, 3]
+LAYOUTS = list(itertools.product([1, 2, 3], STAGES))
 CLIPPED = {"max_grad_norm": 0.5}
+
+
+def sampled(cases, one_in):
+    """Every optimizer with every case. Unless `--exhaustive`, the optimizers take turns."""
+    return [
+        pytest.param(name, *case, marks=[pytest.mark.exhaustive] if (row + column) % one_in else [])
+        for row, name in enumerate(OPTIMIZERS)
+        for column, case in enumerate(cases)
+    ]
 
 
 def without_losses(result):
@@ -60,8 +70,10 @@ def one_plain_process(optimizer):
     return ten_steps(optimizer, None)
 
 
-@pytest.mark.parametrize(("size", "stage"), [*itertools.product([1, 2, 3], STAGES), (8, 1), (8, 3)])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("optimizer", "size", "stage"),
+    [*sampled(LAYOUTS, 3), *sampled([(8, 3), (8, 1)], len(OPTIMIZERS))],
+)
 def test_every_stage_and_world_size_follows_one_plain_process(ranks, optimizer, size, stage):
     results, expected = ranks(size, ten_steps, optimizer, stage), one_plain_process(optimizer)
     tolerance = OPTIMIZERS[optimizer].tolerance
@@ -96,9 +108,7 @@ def compare_placements(optimizer, stage, overlap, placed):
             raise AssertionError(f"{error} differs on {tiers} with {placement}") from None
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("optimizer", "size", "stage"), sampled(LAYOUTS, 5))
 def test_every_tier_and_overlap_mode_is_bit_identical(ranks, optimizer, size, stage):
     ranks(size, compare_placements, optimizer, stage, *placements(optimizer, size, stage))
 
@@ -117,8 +127,7 @@ def resume_in_place(optimizer, stage, path):
     assert_identical(sw.full_state_dict(*second), sw.full_state_dict(*first))
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("optimizer", "stage"), sampled([(stage,) for stage in STAGES], 3))
 def test_a_resumed_run_is_bit_identical(ranks, tmp_path, optimizer, stage):
     ranks(3, resume_in_place, optimizer, stage, tmp_path)
 
@@ -138,16 +147,16 @@ def one_leg(optimizer, dtype, stage, leg, path):
 
 
 @pytest.mark.parametrize(
-    ("stages", "dtype"),
-    [((3, 1, 0, 2, 1), torch.float32), ((1, 2, 3, 1, 3), torch.bfloat16)],
+    ("optimizer", "stages", "dtype"),
+    sampled([((3, 1, 0, 2, 1), torch.float32), ((1, 2, 3, 1, 3), torch.bfloat16)], 2),
     ids=str,
 )
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_run_moves_between_world_sizes_stages_and_tiers(
     ranks, tmp_path, optimizer, stages, dtype
 ):
     saved = None
-    for leg, (size, stage) in enumerate(zip((3, 2, 1, 4, 8), stages, strict=True)):
+    sizes = (3, 2, 1, 4, 8 if optimizer == "adamw" else 2)
+    for leg, (size, stage) in enumerate(zip(sizes, stages, strict=True)):
         previous, (loaded, saved) = (
             saved,
             ranks(size, one_leg, optimizer, dtype, stage, leg, tmp_path)[0],

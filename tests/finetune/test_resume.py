@@ -29,6 +29,7 @@ def contents(folder):
         {"stage": 2, "dtype": "bfloat16"},
         {"params": "cpu"},
         {"optimizer": "zenflow", "optimizer_args": "update_interval=3", "dtype": "bfloat16"},
+        {"optimizer": "galore", "optimizer_args": "rank=4,update_proj_gap=3", "stage": 3},
     ],
 )
 @pytest.mark.parametrize("step", [2, 4])

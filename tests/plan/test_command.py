@@ -72,6 +72,18 @@ def test_zenflow_writes_a_share_and_keeps_three_bytes_on_the_gpu(plan, arguments
     assert arguments in zenflow["command"]
 
 
+def test_apollo_mini_without_clipping_holds_no_gradients(plan):
+    flags = "--optimizer apollo-mini --optimizer-args rounding=stochastic --batch-size 4"
+    flags += " --seq-len 2048 --params device --tier device --precision exact --no-offload-grads"
+    layerwise, clipped = (
+        plan("7b", "24GB", "16GB", f"{flags} --max-grad-norm {n}") for n in (0, 1)
+    )
+    assert layerwise["recommended"]["overlap"] == "backward"
+    assert (
+        layerwise["recommended"]["gpu_bytes"] < 22 * GB < 28 * GB < clipped["plans"][0]["gpu_bytes"]
+    )
+
+
 def test_given_choices_and_rates_win(plan):
     flags = "--device-budget 1GiB --host-budget 2GiB --micro-batch-size 3 --overlap none"
     report = plan("3b", "80GiB", "128GB", f"{flags} --offload-grads --disk-speed 1GB")

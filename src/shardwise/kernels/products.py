@@ -4,7 +4,7 @@ Where both are bf16, hardware that can multiply that type does. Everything else 
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import torch
@@ -31,18 +31,28 @@ def factor_dtype(weight_dtype: torch.dtype) -> torch.dtype:
 def project(grad: Tensor, basis: Tensor, *, left: bool, squares: bool) -> list[Tensor]:
     """`grad @ basis`, or from the `left` `grad.T @ basis`, of a matrix or a stack of them. If
     asked, also the sum of the squares that went into each of its rows."""
-    channels = (*grad.shape[:-2], grad.shape[-1 if left else -2])
-    outs = [grad.new_zeros((*channels, basis.shape[-1]), dtype=torch.float32)]
-    outs += [outs[0].new_zeros(channels)] if squares else []
+    if not grad.numel():
+        channels = (*grad.shape[:-2], grad.shape[-1 if left else -2])
+        shapes = [(*channels, basis.shape[-1]), channels][: 1 + squares]
+        return [grad.new_zeros(shape, dtype=torch.float32) for shape in shapes]
+    if grad.ndim == 3:
+        each = (
+            project(*pair, left=left, squares=squares) for pair in zip(grad, basis, strict=True)
+        )
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]
+
     dtype = _operand_dtype(grad, basis)
-    tensors = [grad, basis.to(dtype), *outs]
-    for matrix, thin, out, *sums in zip(*tensors, strict=True) if grad.ndim == 3 else [tensors]:
-        for rows in _blocks(range(len(matrix)), matrix.shape[1], grad.device):
-            block, place = matrix[rows].to(dtype), slice(None) if left else rows
-            out[place].add_(_multiply(block.T, thin[rows]) if left else _multiply(block, thin))
-            if squares:
-                sums[0][place].add_(_squares(block, dim=0 if left else 1))
-    return outs
+    basis = basis.to(dtype)
+
+    def of_block(rows: slice) -> list[Tensor]:
+        block = grad[rows].to(dtype)
+        product = (_multiply(block.T, basis[rows]) if left else _multiply(block, basis)).float()
+        return [product, _squares(block, dim=0 if left else 1)] if squares else [product]
+
+    found = map(of_block, _blocks(range(len(grad)), grad.shape[1], grad.device))
+    if left:
+        return reduce(lambda totals, parts: list(map(Tensor.add_, totals, parts)), found)
+    return [torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*found, strict=True)]
 
 
 def expand(left: Tensor, right: Tensor, rows: range) -> Iterator[tuple[int, Tensor]]:

@@ -62,9 +62,10 @@ class ApolloRule(LowRankRule):
         if is_left and is_cut:
             core, grad_squares = yield OwnRows([core, grad_squares])
 
+        ceiling = _ceiling(memo[_LAST_NORM])
         scales, norm = yield from _scale(core, grad_squares, options["scale_type"], is_cut)
         if not options["disable_nl"]:
-            memo[_LAST_NORM] = allowed = _limit(norm, memo[_LAST_NORM])
+            memo[_LAST_NORM] = allowed = norm.minimum(ceiling)
             scales *= (allowed / norm).nan_to_num_(1).unsqueeze(-1)
 
         if options["scale_type"] == "tensor":
@@ -111,9 +112,9 @@ def _scale(
     return scale.unsqueeze(-1), scale * size
 
 
-def _limit(norm: Tensor, last: Tensor) -> Tensor:
+def _ceiling(last: Tensor) -> Tensor:
     """A last norm of zero is no history, or one empty gradient would stall the matrix."""
-    return torch.where(last > 0, norm.minimum((last + _NORM_EPS) * _MOST_GROWTH), norm)
+    return torch.where(last > 0, (last + _NORM_EPS) * _MOST_GROWTH, math.inf)
 
 
 class Apollo(LowRankOptimizer):

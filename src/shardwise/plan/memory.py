@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shardwise.plan.placement import Placement, Workload
-from shardwise.plan.request import Tier
+from shardwise.plan.request import Overlap, Tier
 from shardwise.schedule.slots import CHUNK_BYTES
 
 #: How many logits the loss holds at one time.
@@ -111,7 +111,11 @@ def _weights(work: Workload, placement: Placement) -> Counter[Tier]:
 
 def _gradients(work: Workload, placement: Placement) -> Counter[Tier]:
     home = Tier.CPU if placement.offload_grads else placement.params
-    return Counter({home: shard_bytes(work, placement)})
+    held = shard_bytes(work, placement)
+    is_layerwise = placement.overlap is Overlap.BACKWARD and home is placement.tier is Tier.DEVICE
+    if is_layerwise and placement.stage is None and work.passes(placement.micro_batch_size) == 1:
+        held = min(held, work.footprint.block + work.footprint.embedding)
+    return Counter({home: held})
 
 
 def _backward_peak(work: Workload, placement: Placement) -> int:

@@ -120,8 +120,8 @@ def _placements(
     # Stage 2 talks more than stage 1, and saves less than stage 3.
     stages: list[int | None] = [0, 1, 3] if machine.ranks > 1 else [None]
     overlap = Overlap.FORWARD if request.max_grad_norm else Overlap.BACKWARD
-    if not machine.has_gpu or (on_device and tier is Tier.DEVICE):
-        overlap = Overlap.NONE  # There is nothing to hide, or nothing to hide it behind.
+    if not machine.has_gpu or (on_device and tier is Tier.DEVICE and request.max_grad_norm):
+        overlap = Overlap.NONE  # There is nothing to gain.
     for stage, offload_grads, checkpointing, micro_batch_size in itertools.product(
         _open(request.stage, stages) if on_device else [3],
         _open(request.offload_grads, {False, machine.has_gpu and on_device}),
