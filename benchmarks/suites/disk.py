@@ -33,7 +33,7 @@ SHAPE = (2500, 2000)
 MILLIONS = {"tiny": (5,)}
 USUAL_MILLIONS = (30, 300)
 BLOCK_BYTES = 32 << 20
-MOST_ROUNDS = 5
+MOST_ROUNDS = 10
 
 
 def run(options: Options) -> Iterator[Table]:

@@ -27,7 +27,6 @@ COLUMNS = [
     Column("refresh_speed_up", "Times as fast", ".1f"),
     Column("least_energy", "Least energy", ".2%"),
 ]
-BLOCKS = 2
 # More than a rank, or any basis would capture the whole gradient.
 TOKENS = 2048
 
@@ -41,14 +40,14 @@ def run(options: Options) -> Iterator[Table]:
         rows[row] = missing or run_isolated(
             options, measure, name, kind, options.size, options.steps
         )
-        caption = f"Optimizer step on the matrices of {BLOCKS} blocks of the {options.size} Llama."
+        caption = f"Optimizer step on the matrices of one block of the {options.size} Llama."
         yield Table("low-rank", caption, COLUMNS, rows)
 
 
 def real_gradients(size: str) -> list[Tensor]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     job = JOBS[size]
-    job = replace(job, layers=BLOCKS, batch=max(job.batch, TOKENS // job.sequence))
+    job = replace(job, layers=1, batch=TOKENS // job.sequence)
     model = job.build_model(device).float()
     forward(model, job.build_tokens(device)).backward()
     return [param.grad for param in model.model.layers.parameters() if param.ndim == 2]

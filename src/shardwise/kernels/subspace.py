@@ -7,7 +7,7 @@ from shardwise import kernels
 from shardwise.kernels import GaussianBatch
 from shardwise.kernels.noise import stream_words
 
-_ITERATIONS = 4
+_ITERATIONS = 5
 _LEAST_SPARE_VECTORS = 16
 _SHIFT = 1e-13
 

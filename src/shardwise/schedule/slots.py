@@ -18,6 +18,7 @@ from shardwise.schedule.pipeline import Pipeline
 from shardwise.schedule.rule import Memo, Needs
 from shardwise.storage import paging
 from shardwise.storage.arena import aligned
+from shardwise.storage.disk import PAGE
 from shardwise.storage.extents import Extent
 from shardwise.storage.policy import Tier
 
@@ -29,6 +30,7 @@ _DISK_JOBS_IN_A_CHUNK = 4
 #: Norms are summed over tiles of about this many elements, and pieces end where tiles do, so a
 #: norm does not depend on the chunk size.
 _TILE_ELEMENTS = 8192
+_NARROWEST_EXACT_BYTES = 2
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -163,6 +165,9 @@ class Slot:
         nbytes, tile = sum(self.extents[name].nbytes for name in fields), _tile_elements(width)
         nbytes += self.grad_sum.nbytes if self.grad_sum and not is_core else 0
         tiles = max(1, chunk_bytes(self.tier) // max(4 * tile, nbytes * tile // max(size, 1)))
+        # A piece that ends inside a page has to read that page again before writing it.
+        paged = PAGE // math.gcd(PAGE, tile * _NARROWEST_EXACT_BYTES)
+        tiles -= tiles % paged if self.tier == "disk" and tiles > paged else 0
         length = tiles * tile if self.is_contiguous or is_core else size
 
         def piece(start: int, stop: int) -> Piece:
