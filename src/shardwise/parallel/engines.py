@@ -38,7 +38,7 @@ def shard(
     blocks: Blocks | None = None,
     reduce_dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """Spread `model` over the ranks, and return the model to train. Build the optimizer after.
+    """Spread `model` over the ranks, and return the model to train.
 
     Every rank starts from rank 0's weights, on its own GPU if it has one. The process group is
     started if need be, from `torchrun`'s environment or for this process alone.
