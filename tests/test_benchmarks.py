@@ -25,7 +25,7 @@ from benchmarks.report import Column, Table
 from benchmarks.rows import training_step as training_rows
 from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.optimizer_step import ROWS, Row
-from benchmarks.suites import disk, low_rank, optimizer_step, training_step
+from benchmarks.suites import disk, low_rank, optimizer_step, perturbing, training_step
 
 TINY = ["--size", "tiny", "--steps", "2"]
 
@@ -33,7 +33,7 @@ TINY = ["--size", "tiny", "--steps", "2"]
 @pytest.fixture
 def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
     """Spares each row the import of torch and transformers, and lets a test add rows."""
-    for suite in (disk, low_rank, optimizer_step, training_step):
+    for suite in (disk, low_rank, optimizer_step, perturbing, training_step):
         monkeypatch.setattr(
             suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
         )
@@ -95,7 +95,9 @@ def train(name: str, clips: bool) -> torch.Tensor:
     return weights() - before
 
 
-@pytest.mark.parametrize("name", [n for n in training_rows.ROWS if n.startswith("shardwise")])
+@pytest.mark.parametrize(
+    "name", [n for n in training_rows.ROWS if n.startswith("shardwise") and "zeroflow" not in n]
+)
 def test_training_rows_follow_torch(ranks, name: str) -> None:
     row = training_rows.ROWS[name]
     # On a rank, since some rows need a process group.
@@ -122,6 +124,18 @@ def test_low_rank_rows_are_timed_beside_their_peers(tmp_path: Path) -> None:
     assert rows["shardwise-galore-fp32"]["least_energy"] == pytest.approx(1, abs=1e-3)
     for row in rows.values():
         assert row["step_speed_up"] == row["peer_step_seconds"] / row["step_seconds"]
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_perturbing_rows_are_timed_beside_their_baselines(tmp_path: Path) -> None:
+    tables = run_command(
+        tmp_path, "--suites", "perturbing", "training-step", "--rows", "*zeroflow*", "*sam*"
+    )
+    assert len(tables["perturbing"]["rows"]) == 3
+    for row in tables["perturbing"]["rows"].values():
+        assert row["ratio"] == row["seconds"] / row["baseline_seconds"]
+    floor, zeroflow, _ = tables["training-step"]["rows"].values()
+    assert zeroflow["loss"] == pytest.approx(floor["loss"], rel=1e-2)
 
 
 def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys, monkeypatch) -> None:

@@ -130,6 +130,21 @@ def low_rank_rows(name: str) -> dict[str, Row]:
     }
 
 
+def zeroflow_loop(model: Module, tokens: Tensor) -> Loop:
+    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model, rounding="stochastic")
+    return Loop(partial(optimizer.step, partial(forward, model, tokens)))
+
+
+def sam_loop(model: Module, tokens: Tensor) -> Loop:
+    base = sw.AdamW(model.parameters(), **ADAMW, max_grad_norm=MAX_GRAD_NORM, model=model)
+
+    def closure() -> Tensor:
+        (loss := forward(model, tokens)).backward()
+        return loss.detach()
+
+    return Loop(partial(sw.SAM(base, model=model).step, closure))
+
+
 def fsdp2_offload_loop(model: Module, tokens: Tensor) -> Loop:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -231,6 +246,8 @@ ROWS = {
     ),
     "shardwise-zenflow-disk": shardwise_row("disk", optimizer_class=sw.ZenFlow, overlap="forward"),
     **{key: row for name in PAIRS for key, row in low_rank_rows(name).items()},
+    "shardwise-zeroflow": Row(zeroflow_loop, clips=False, fp32_state=None, is_adamw=False),
+    "shardwise-sam": Row(sam_loop, is_adamw=False),
     "torch": Row(torch_loop),
     "deepspeed-reflow": deepspeed_row(needs_gpu=True, stage=3, reflow={}),
     "deepspeed-offload": deepspeed_row(stage=2),

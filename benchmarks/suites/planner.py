@@ -41,6 +41,8 @@ RUNS = {
     "zenflow": ("--optimizer zenflow", 1),
     "apollo": ("--optimizer apollo --optimizer-args rank=128 --tier device", 1),
     "layerwise": ("--optimizer apollo-mini --tier device --max-grad-norm 0 --overlap backward", 1),
+    "zeroflow": ("--optimizer zeroflow", 1),
+    "sam": ("--optimizer sam", 1),
     "stage-0": ("--stage 0", 1),
     "stage-1": ("--stage 1 --micro-batch-size 1", 2),
     "stage-3": ("--stage 3 --micro-batch-size 1", 2),

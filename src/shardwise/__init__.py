@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from shardwise.optim.adamw import AdamW
     from shardwise.optim.apollo import Apollo, ApolloMini
     from shardwise.optim.galore import GaLore
+    from shardwise.optim.sam import SAM
     from shardwise.optim.zenflow import ZenFlow
+    from shardwise.optim.zeroflow import ZeroFlow
     from shardwise.parallel.engines import shard
     from shardwise.storage.policy import Storage
 
 __all__ = [
+    "SAM",
     "AdamW",
     "Apollo",
     "ApolloMini",
@@ -24,6 +27,7 @@ __all__ = [
     "GaLore",
     "Storage",
     "ZenFlow",
+    "ZeroFlow",
     "export",
     "full_state_dict",
     "load",
@@ -38,8 +42,10 @@ _HOMES = {
     "ApolloMini": "optim.apollo",
     "CheckpointError": "checkpoint.errors",
     "GaLore": "optim.galore",
+    "SAM": "optim.sam",
     "Storage": "storage.policy",
     "ZenFlow": "optim.zenflow",
+    "ZeroFlow": "optim.zeroflow",
     "export": "checkpoint.exporting",
     "full_state_dict": "checkpoint.gather",
     "load": "checkpoint.loading",

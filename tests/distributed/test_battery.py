@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -11,17 +11,19 @@ import torch
 
 import shardwise as sw
 from support.engines import slow_lanes
-from support.training import SWAP, assert_close, assert_identical, build, run, train
+from support.training import SWAP, assert_close, assert_identical, build, run, sam, train
 
 
 class Entry(NamedTuple):
     optimizer_class: Callable
     precision: str = "exact"
     tolerance: float = 1e-5  # between world sizes and stages
+    refuses: Collection[str] = ()
 
     def keywords(self, tiers="device"):
         storage = sw.Storage(**TIERS[tiers], precision=self.precision)
-        return {"optimizer_class": self.optimizer_class, "storage": storage}
+        clipping = {} if "clipping" in self.refuses else {"max_grad_norm": 0.5}
+        return {"optimizer_class": self.optimizer_class, "storage": storage, **clipping}
 
 
 # A new optimizer is one more line here.
@@ -34,6 +36,13 @@ OPTIMIZERS = {
     "apollo": Entry(partial(sw.Apollo, rank=8, update_proj_gap=3)),
     "apollo mini": Entry(partial(sw.ApolloMini, update_proj_gap=3, rounding="stochastic")),
     "galore": Entry(partial(sw.GaLore, rank=4, update_proj_gap=3)),
+    # A slope is the difference of two fp32 losses, and so has fewer digits.
+    "zeroflow": Entry(
+        partial(sw.ZeroFlow, method="zo_adam", q=2, zo_eps=1e-2, gradient_sparsity=0.1),
+        tolerance=1e-3,
+        refuses={"clipping", "backward", "offload_grads"},
+    ),
+    "sam": Entry(partial(sam, adaptive=True, rho=0.5), refuses={"backward"}),
 }
 TIERS = {
     "device": {},
@@ -43,7 +52,6 @@ TIERS = {
 }
 STAGES = [0, 1, 2, 3]
 LAYOUTS = list(itertools.product([1, 2, 3], STAGES))
-CLIPPED = {"max_grad_norm": 0.5}
 
 
 def sampled(cases, one_in):
@@ -60,9 +68,7 @@ def without_losses(result):
 
 
 def ten_steps(optimizer, stage):
-    return run(
-        steps=10, micro_batches=2, stage=stage, **OPTIMIZERS[optimizer].keywords(), **CLIPPED
-    )
+    return run(steps=10, micro_batches=2, stage=stage, **OPTIMIZERS[optimizer].keywords())
 
 
 @cache
@@ -90,18 +96,22 @@ def placements(optimizer, size, stage):
     draw = random.Random(f"{optimizer} {size} {stage}")
     homes = draw.sample(["device", "device", "cpu", "disk"], 4) if stage >= 2 else ["device"] * 4
     offloads = draw.sample([False, False, True, True], 4)
-    return overlap, list(zip(TIERS, homes, offloads, strict=True))
+    refuses = OPTIMIZERS[optimizer].refuses
+    offloads = [False] * 4 if "offload_grads" in refuses else offloads
+    return "forward" if overlap in refuses else overlap, list(
+        zip(TIERS, homes, offloads, strict=True)
+    )
 
 
 def compare_placements(optimizer, stage, overlap, placed):
     entry = OPTIMIZERS[optimizer]
     common = {"steps": 3, "micro_batches": 2, "stage": stage}
-    common |= {} if overlap == "backward" else CLIPPED
-    expected = run(torch.bfloat16, **common, **entry.keywords())
+    common |= {"max_grad_norm": None} if overlap == "backward" else {}
+    expected = run(torch.bfloat16, **entry.keywords() | common)
     for tiers, params, offload_grads in placed:
         placement = {"params": params, "overlap": overlap, "offload_grads": offload_grads}
         with slow_lanes():
-            actual = run(torch.bfloat16, **common, **entry.keywords(tiers), **placement)
+            actual = run(torch.bfloat16, **entry.keywords(tiers) | common, **placement)
         try:
             assert_identical(actual, expected)
         except AssertionError as error:
@@ -114,7 +124,7 @@ def test_every_tier_and_overlap_mode_is_bit_identical(ranks, optimizer, size, st
 
 
 def resume_in_place(optimizer, stage, path):
-    entry, common = OPTIMIZERS[optimizer], {"stage": stage, **CLIPPED}
+    entry, common = OPTIMIZERS[optimizer], {"stage": stage}
     with slow_lanes():
         first = build(torch.bfloat16, overlap="forward", **entry.keywords("all"), **common)
         train(*first, range(2))
@@ -138,7 +148,7 @@ def one_leg(optimizer, dtype, stage, leg, path):
     placement["overlap"] = [None, "forward"][leg % 2]
     placement["params"] = ["disk", "cpu", "device"][leg % 3] if stage >= 2 else "device"
     with slow_lanes():
-        pair = build(dtype, seed=leg, stage=stage, **placement, **CLIPPED)
+        pair = build(dtype, seed=leg, stage=stage, **placement)
         step = sw.load(path, *pair)["step"] if leg else 0
         loaded = sw.full_state_dict(*pair)
         train(*pair, range(step, step + 2), micro_batches=2)

@@ -30,16 +30,18 @@ def contents(folder):
         {"params": "cpu"},
         {"optimizer": "zenflow", "optimizer_args": "update_interval=3", "dtype": "bfloat16"},
         {"optimizer": "galore", "optimizer_args": "rank=4,update_proj_gap=3", "stage": 3},
+        {"optimizer": "zeroflow", "lr": 1e-4, "params": "cpu"},
+        {"optimizer": "sam", "optimizer_args": "rho=0.1,eps=1e-6", "stage": 0},
     ],
 )
-@pytest.mark.parametrize("step", [2, 4])
-def test_a_resumed_run_is_bit_identical(finetune, dropout_model, flags, step):
+def test_a_resumed_run_is_bit_identical(finetune, dropout_model, flags):
     flags = flags | {"model": dropout_model, "micro_batch_size": 3}
     whole = finetune(save_every=2, **flags)
-    resumed = finetune(resume_from=whole.out / "checkpoints" / f"step-{step}", **flags)
-    for key in ("train_losses", "held_out_loss_before", "held_out_loss_after"):
-        assert resumed.summary[key] == whole.summary[key]
-    torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+    for step in (2, 4):
+        resumed = finetune(resume_from=whole.out / "checkpoints" / f"step-{step}", **flags)
+        for key in ("train_losses", "held_out_loss_before", "held_out_loss_after"):
+            assert resumed.summary[key] == whole.summary[key]
+        torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
 
 
 def test_dropout_is_on_and_new_at_every_step(finetune, dropout_model, tmp_path):

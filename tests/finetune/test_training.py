@@ -77,6 +77,28 @@ def test_zenflow_exports_what_was_waiting_for_its_window(finetune):
     torch.testing.assert_close(zenflow.weights, finetune(steps=1).weights, atol=1e-6, rtol=0)
 
 
+def test_zeroflow_measures_the_slopes_that_forward_mode_computes(finetune, model_dir):
+    start = AutoModelForCausalLM.from_pretrained(model_dir).state_dict()
+    common = {
+        "optimizer": "zeroflow",
+        "steps": 2,
+        "lr": 1e-3,
+        "weight_decay": 0,
+        "micro_batch_size": 2,
+    }
+    runs = [
+        finetune(optimizer_args=each, **common) for each in ("zo_eps=2e-4", "method=forward_grad")
+    ]
+    measured, exact = (
+        torch.cat([(weight - start[name]).flatten() for name, weight in run.weights.items()])
+        for run in runs
+    )
+    assert torch.dist(measured, exact) < 0.05 * exact.norm()
+    assert runs[0].summary["train_losses"] == pytest.approx(
+        runs[1].summary["train_losses"], rel=1e-3
+    )
+
+
 def test_runs_with_no_options_and_says_what_it_chose(finetune, model_dir, documents):
     outcome = finetune(steps=None, seq_len=None, batch_size=None, lr=None, dtype=None)
     chosen = outcome.summary["options"]

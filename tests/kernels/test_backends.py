@@ -13,6 +13,7 @@ from support.kernel_cases import (
     check_compact_adamw,
     check_descend,
     check_gaussian,
+    check_perturb,
     check_squares,
 )
 from support.processes import finish, start_python
@@ -31,8 +32,9 @@ def test_the_other_numba_kernels_equal_the_reference(dtype):
 
 
 @pytest.mark.parametrize("dtypes", DESCENT_DTYPES, ids=str)
-def test_numba_descends_as_the_reference_does(dtypes):
+def test_numba_descends_and_perturbs_as_the_reference_does(dtypes):
     check_descend(cpu, "cpu", dtypes)
+    check_perturb(cpu, "cpu", dtypes)
 
 
 @pytest.mark.parametrize("backend", [cpu, reference])
@@ -51,6 +53,7 @@ def test_threads_may_part_in_the_middle_of_a_tensor(threads):
         check_columns_adamw(cpu, "cpu", torch.bfloat16, torch.bfloat16, [((701, 999), 70)])
         check_accumulate(cpu, "cpu", torch.bfloat16, torch.bfloat16, 200_001)
         check_descend(cpu, "cpu", DESCENT_DTYPES[-1], 333, 701)
+        check_perturb(cpu, "cpu", DESCENT_DTYPES[-1], 300_001)
         check_gaussian(cpu, "cpu", (0, 1, 700_001))
         check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
     finally:
@@ -78,6 +81,7 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     check_gaussian(backend, "cuda")
     for dtypes in DESCENT_DTYPES:
         check_descend(backend, "cuda", dtypes)
+        check_perturb(backend, "cuda", dtypes)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton can run here")

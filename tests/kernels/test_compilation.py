@@ -11,6 +11,7 @@ from shardwise.kernels import (
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
+    Perturbation,
     SquaresBatch,
 )
 from shardwise.kernels.master import WEIGHT_DTYPES
@@ -21,6 +22,7 @@ from support.kernel_cases import (
     random_columns_task,
     random_compact_task,
     random_descent,
+    random_perturbation,
     random_task,
 )
 
@@ -61,6 +63,7 @@ def gpu(monkeypatch, tmp_path):
         (gpu.compact, "compact_adamw_kernel"),
         (gpu.descent, "descend_kernel"),
         (gpu.noise, "gaussian_kernel"),
+        (gpu.perturbation, "perturb_kernel"),
         (gpu.totals, "accumulate_kernel"),
         (gpu.squares, "squares_kernel"),
     ):
@@ -108,12 +111,17 @@ def test_hot_columns_and_totals_are_strict(gpu, dtype, count, guard):
 
 @pytest.mark.parametrize(
     ("dtypes", "scales"),
-    list(zip(DESCENT_DTYPES, [None, (6, 1), None, (6, 1), (6, 576)], strict=True)),
+    list(zip(DESCENT_DTYPES, [None, (6, 1), None, (6, 1), None, (6, 576)], strict=True)),
 )
 def test_descent_and_noise_are_strict_and_vectorised(gpu, dtypes, scales):
     gpu.descend(batch_of([random_descent((4, 576), dtypes, scales, guard=1.0)], Descent))
     gpu.gaussian(GaussianBatch([torch.empty(4096)], [(1, 2**32 - 1)], [1]))
-    for kernel in (gpu.descent.descend_kernel, gpu.noise.gaussian_kernel):
+    gpu.perturb(batch_of([random_perturbation(4096, dtypes, 0.1 * bool(scales))], Perturbation))
+    for kernel in (
+        gpu.descent.descend_kernel,
+        gpu.noise.gaussian_kernel,
+        gpu.perturbation.perturb_kernel,
+    ):
         assert not re.search(r"\bfma\.|\.approx|\.f64|\b(?:ld|st)\.global\.b(?:8|16)", kernel.ptx)
 
 

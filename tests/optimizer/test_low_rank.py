@@ -62,6 +62,27 @@ def test_a_groups_rank_overrides_the_targets():
     assert projected(model, as_for_the_peers) == {"blocks.0.tall.weight"}
 
 
+def test_convolutions_and_frozen_matrices_do_not_count():
+    model = nn.Sequential(nn.Conv1d(8, 8, 4), nn.Linear(8, 8).requires_grad_(False))
+    with pytest.warns(UserWarning, match="projects no matrix"):
+        sw.ApolloMini(model.parameters(), model=model)
+    with pytest.raises(ValueError, match="has no effect"):
+        sw.GaLore([{"params": model.parameters(), "rank": 2}], model=model, target_modules="1")
+
+
+@pytest.mark.usefixtures("slow_lanes")
+def test_autocast_does_not_reach_an_update_that_starts_in_backward():
+    def moved(inside):
+        model, optimizer = build(optimizer_class=sw.GaLore, rank=4, overlap="backward")
+        model(tokens(0))
+        with torch.autocast("cpu", enabled=inside):
+            model.blocks[0].tall.weight.square().sum().backward()
+        optimizer.step()
+        return sw.full_state_dict(model)
+
+    assert_identical(moved(True), moved(False))
+
+
 def test_with_nothing_to_project_it_is_adamw_and_says_so():
     with pytest.warns(UserWarning, match="projects no matrix"):
         actual = run(torch.bfloat16, optimizer_class=sw.Apollo)

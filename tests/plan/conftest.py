@@ -43,7 +43,7 @@ def command(configs, capsys):
 
 @pytest.fixture
 def plan(command):
-    def run(model, gpu, host, flags=""):
+    def run(model, gpu, host, flags="--optimizer adamw"):
         status, output, errors = command(
             model, f"--json --gpu-memory {gpu} --host-memory {host} {flags}"
         )

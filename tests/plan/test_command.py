@@ -84,6 +84,19 @@ def test_apollo_mini_without_clipping_holds_no_gradients(plan):
     )
 
 
+def test_zeroflow_needs_little_beside_the_weights_and_sam_takes_twice_the_time(plan):
+    def row(optimizer):
+        flags = f"--params device --tier device --precision exact --optimizer {optimizer}"
+        return plan("3b", "140GB", "64GB", f"{flags} --no-activation-checkpointing")["plans"][0]
+
+    adamw, sam = row("adamw"), row("sam")
+    zeroflow = row("zeroflow --optimizer-args rounding=stochastic")
+    assert 6 * GB < zeroflow["gpu_bytes"] < 7.5 * GB
+    assert zeroflow["step_seconds"] == pytest.approx(adamw["step_seconds"] * 2 / 3, rel=0.1)
+    assert sam["gpu_bytes"] - adamw["gpu_bytes"] == pytest.approx(6.04 * GB, rel=0.01)
+    assert sam["step_seconds"] == pytest.approx(2 * adamw["step_seconds"], rel=0.1)
+
+
 def test_given_choices_and_rates_win(plan):
     flags = "--device-budget 1GiB --host-budget 2GiB --micro-batch-size 3 --overlap none"
     report = plan("3b", "80GiB", "128GB", f"{flags} --offload-grads --disk-speed 1GB")
@@ -131,6 +144,8 @@ def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
         ("--optimizer adamw --optimizer-args lr=1", "pass --lr"),
         ("--optimizer adamw --optimizer-args betas=(0.5,0.9),rank=1", "no option 'rank'"),
         ("--optimizer zenflow --optimizer-args topk_ratio=2", "topk_ratio must be"),
+        ("--optimizer zeroflow --offload-grads", "has no gradients"),
+        ("--optimizer sam --overlap backward", "cannot take --overlap backward"),
         ("--params cpu --stage 1", "--stage 1 does not go with --params cpu"),
         ("--tier cpu --host-budget 1GiB", "needs --tier disk"),
         ("--offload-dir absent/absent", "absent is not a folder"),

@@ -13,6 +13,7 @@ from shardwise.kernels import (
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
+    Perturbation,
     SquaresBatch,
     codes,
     reference,
@@ -59,8 +60,8 @@ def random_compact_task(shape, weight_dtype, grad_dtype, step, guard=None):
 
 
 def batch_of(tasks, kind=AdamWBatch):
-    if kind is Descent:
-        return [Descent(*task) for task in tasks]
+    if kind in (Descent, Perturbation):
+        return [kind(*task) for task in tasks]
     return kind(*zip(*tasks, strict=True))
 
 
@@ -122,6 +123,7 @@ DESCENT_DTYPES = [
     (torch.float16, torch.float32, torch.float16),
     (torch.bfloat16, torch.int16, torch.float32),
     (torch.bfloat16, torch.int8, torch.bfloat16),
+    (torch.float16, None, torch.float32),
     (torch.bfloat16, None, torch.bfloat16),
 ]
 
@@ -150,6 +152,22 @@ def check_descend(backend, device, dtypes, rows=5, width=600):
     compare(reference.descend, backend.descend, Descent, tasks, device, changed=0)
 
 
+def random_perturbation(size, dtypes, sparsity):
+    source, extension, *_ = random_descent((1, size), dtypes)
+    words = stream_words(key_of(size), 2**32 - 5)
+    return source, extension, torch.zeros_like(source), 0.999, 0.03, words, sparsity, 2**32 - 7
+
+
+def check_perturb(backend, device, dtypes, size=5000):
+    torch.manual_seed(0)
+    tasks = [random_perturbation(n, dtypes, share) for n in (0, size) for share in (0, 0.3)]
+    copies = [copy_to(task, device) for task in tasks]
+    reference.perturb(batch_of(tasks, Perturbation))
+    backend.perturb(batch_of(copies, Perturbation))
+    assert tasks[-1][2].any()
+    assert_same_tensors(copies, tasks)
+
+
 def check_gaussian(backend, device, sizes=(0, 1, 20_000)):
     words = [stream_words(key_of(size), 2**32 - 5) for size in sizes]
     expected, actual = ([torch.empty(n, device=d) for n in sizes] for d in ("cpu", device))
@@ -167,6 +185,10 @@ def compare(reference_kernel, kernel, kind, tasks, device, changed=3):
     kernel(batch_of(copies, kind))
 
     assert list(map(torch.equal, (t[changed] for t in tasks), before))[-3:] == [False, True, True]
+    assert_same_tensors(copies, tasks)
+
+
+def assert_same_tensors(copies, tasks):
     for expected, actual in zip(tasks, copies, strict=True):
         for wanted, got in zip(expected, actual, strict=True):
             if torch.is_tensor(wanted):
@@ -204,5 +226,6 @@ if __name__ == "__main__":
         check_squares(gpu, "cpu", dtype)
     for dtypes in DESCENT_DTYPES:
         check_descend(gpu, "cpu", dtypes)
+        check_perturb(gpu, "cpu", dtypes)
     check_gaussian(gpu, "cpu")
     print("checked", len(DTYPE_PAIRS))

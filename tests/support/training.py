@@ -1,5 +1,6 @@
 import tempfile
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,12 @@ from support.models import awkward, tokens, two_groups
 
 # Every optimizer makes, and removes, a folder of its own in here.
 SWAP = tempfile.gettempdir()
+
+
+def sam(params, *, model, rho=0.05, adaptive=False, **keywords):
+    return sw.SAM(
+        sw.AdamW(params, model=model, **keywords), model=model, rho=rho, adaptive=adaptive
+    )
 
 
 def build(
@@ -33,16 +40,28 @@ def train(model, optimizer, steps, *, micro_batches=1, no_sync=nullcontext):
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     device = next(model.buffers(), next(model.parameters())).device  # parameters may be offloaded
     losses = []
-    for step in steps:
+
+    def sweep(step):
+        parts = []
         for index in range(micro_batches):
             with ExitStack() as stack:
                 if index < micro_batches - 1:
                     stack.enter_context(optimizer.accumulate())
                     stack.enter_context(no_sync())
                 loss = model(tokens(step, index, device).chunk(ranks)[rank])
-                (loss / micro_batches).backward()
-            losses.append(loss.detach())
-        optimizer.step()
+                if loss.requires_grad:
+                    (loss / micro_batches).backward()
+            parts.append(loss.detach() if loss.requires_grad else loss)
+        return torch.stack(parts)
+
+    for step in steps:
+        if isinstance(optimizer, sw.ZeroFlow):
+            losses.append(optimizer.step(lambda step=step: sweep(step).mean()))
+        elif isinstance(optimizer, sw.SAM):
+            losses += optimizer.step(partial(sweep, step))
+        else:
+            losses += sweep(step)
+            optimizer.step()
         optimizer.zero_grad(set_to_none=step % 2 == 0)
         for group in optimizer.param_groups:
             group["lr"] *= 0.9

@@ -13,20 +13,21 @@ from shardwise.checkpoint.live import Address, Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.kernels.codes import decode
 from shardwise.optim.base import Optimizer
+from shardwise.optim.sam import SAM, without_sam
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
 from shardwise.schedule.hot import columns_in, hot_name
 from shardwise.schedule.rule import coded_names
 from shardwise.schedule.slots import Slot
 
 
-def full_state_dict(model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, optimizer: Optimizer | SAM | None = None) -> dict[str, Any]:
     """Copies of all weights and state, by parameter name, on rank 0; elsewhere an empty dict.
 
     Every rank must call this. The result is `{"model": {name: tensor}, "optimizer": {"state":
     {name: {...}}, "param_groups": [...]}}`. Every tensor is on the CPU, and trained weights are
     their fp32 masters. Each moment is one fp32 tensor, however it is stored.
     """
-    picture = together(lambda: picture_to_save(model, optimizer))
+    picture = together(lambda: picture_to_save(model, without_sam(optimizer)))
     whole: dict[Address, Tensor] = {}
 
     def keep(assignment: Assignment, part: Tensor) -> None:

@@ -17,6 +17,7 @@ from shardwise.checkpoint.safetensors_reader import StoredWeights, open_stored
 from shardwise.checkpoint.stored import Stored
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
+from shardwise.optim.sam import SAM, without_sam
 from shardwise.optim.state_dict import read_step
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.meta import mark_loaded, materialize
@@ -28,7 +29,7 @@ from shardwise.schedule.rule import Memo, coded_names
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | SAM | None = None
 ) -> dict[str, Any]:
     """Resume from the checkpoint at `path`, and return its `extra`. Every rank must call this.
 
@@ -38,15 +39,16 @@ def load(
 
     A model on the meta device gets its memory here, so that no rank ever holds more than its part.
     """
+    base = without_sam(optimizer)
 
     def open_and_verify() -> Stored:
-        check_types(model, optimizer)
+        check_types(model, base)
         stored = open_stored(Path(path))
         stored.verify(rank(), world_size())
         return stored
 
     stored = together(open_and_verify, CheckpointError)
-    prepared = together(lambda: _Load(stored, model, optimizer), CheckpointError)
+    prepared = together(lambda: _Load(stored, model, base), CheckpointError)
     together(prepared.run, CheckpointError)
     mark_loaded(model)
     return prepared.extra

@@ -18,6 +18,7 @@ from shardwise.checkpoint.metadata import Entries, TensorEntry, encode_metadata
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.checkpoint.records import RecordWriter, Span
 from shardwise.optim.base import Optimizer
+from shardwise.optim.sam import SAM, without_sam
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
 
 Records = list[tuple[int, int]]  # lengths and checksums
@@ -26,7 +27,7 @@ Records = list[tuple[int, int]]  # lengths and checksums
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | SAM | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
     """Write weights, optimizer state and `extra` to the folder `path`. Every rank must call this.
@@ -34,8 +35,8 @@ def save(
     A checkpoint already at `path` stays loadable until the new one is whole. `extra` holds plain
     data and tensors, such as a scheduler's state dict, and may differ between ranks.
     """
-    folder = Path(path).absolute()
-    picture = together(lambda: _describe(model, optimizer), CheckpointError)
+    folder, base = Path(path).absolute(), without_sam(optimizer)
+    picture = together(lambda: _describe(model, base), CheckpointError)
     folders, held, extras = zip(
         *on_every_rank(lambda: (folder, holdings(picture), check_extra(extra)), CheckpointError),
         strict=True,
@@ -57,7 +58,7 @@ def save(
         metadata = encode_metadata(_entries(assignments, values, picture.ties, spans))
         manifest = Manifest(
             world_size=len(names),
-            optimizer=None if optimizer is None else type(optimizer).__name__,
+            optimizer=None if base is None else type(base).__name__,
             ties=picture.ties,
             metadata_crc32=zlib.crc32(metadata),
             records=dict(zip(names, records, strict=True)),

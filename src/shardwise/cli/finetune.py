@@ -40,7 +40,7 @@ def finetune(
     optimizer_args: flags.OptimizerArgs = None,
     steps: Annotated[int | None, automatic("Optimizer steps.", "one pass over the data")] = None,
     batch_size: flags.BatchSize = Options.batch_size,
-    lr: Annotated[float, typer.Option(help="Peak learning rate.")] = Options.lr,
+    lr: Annotated[float | None, automatic("Peak learning rate.", "2e-5; 1e-6 for zeroflow")] = None,
     warmup_steps: Annotated[int | None, automatic("Steps of linear warm-up.", "a tenth")] = None,
     weight_decay: Annotated[
         float, typer.Option(help="For matrices; biases and norms get none.")

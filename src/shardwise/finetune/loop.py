@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,19 +99,24 @@ class Trainer:
 
     def _step(self, step: int, batch: Batch) -> float:
         """Returns this rank's part of the loss."""
-        job, token_count = self._job, batch.token_count
-        micro_batches = self._own_parts(batch)
+        loss = self.optimizer.step(partial(self._sweep, step, batch))
+        self.optimizer.zero_grad()
+        return float(loss) / self._job.machine.ranks
+
+    def _sweep(self, step: int, batch: Batch) -> Any:
+        """This rank's loss, and its gradients if wanted. The ranks' mean is the batch's."""
+        job, micro_batches = self._job, self._own_parts(batch)
         total = torch.zeros((), device=job.machine.device)
         for micro_batch in micro_batches:
             torch.manual_seed(dropout_seed(job.options.seed, step, micro_batch.first_row))
             with nullcontext() if micro_batch is micro_batches[-1] else self._accumulating():
                 # Every token of the step weighs the same, however the batch is split.
-                loss = self._summed_loss(micro_batch) / token_count
-                (loss * job.machine.ranks).backward()  # DDP and FSDP divide by the ranks.
-            total += loss.detach()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return float(total)
+                loss = self._summed_loss(micro_batch) / batch.token_count * job.machine.ranks
+                if torch.is_grad_enabled():
+                    loss.backward()
+                    loss = loss.detach()
+            total = total + loss
+        return total
 
     @contextmanager
     def _accumulating(self) -> Iterator[None]:

@@ -49,9 +49,10 @@ class Loss:
 
         def give_loss(*_: object) -> Tensor:
             head = self._head
-            loss: Tensor = _ChunkedLoss.apply(
-                seen.pop(), head.weight, head.bias, targets, self._finish
-            )
+            arguments: Any = seen.pop(), head.weight, head.bias, targets, self._finish
+            if not torch.is_grad_enabled():  # This way has a forward-mode derivative.
+                return _loss_and_log_total(*arguments)[0]
+            loss: Tensor = _ChunkedLoss.apply(*arguments)
             return loss
 
         # Inside the forward, FSDP2 has the head gathered, and it and DDP see the loss as output.
@@ -126,6 +127,20 @@ def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
     return columns[:, None], (columns + words.start == targets)[:, None]
 
 
+def _loss_and_log_total(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, finish: Finish
+) -> tuple[Tensor, Tensor]:
+    log_total = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+    of_target = torch.zeros_like(log_total)
+    for words in _slices(hidden, weight):
+        logits = finish(_project(hidden, weight, bias, words)).float()
+        log_total = torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True))
+        columns, is_here = _locate(targets, words)
+        of_target = torch.where(is_here, logits.gather(1, columns), of_target)
+        del logits
+    return torch.where(targets[:, None] == NO_TARGET, 0, log_total - of_target).sum(), log_total
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -136,17 +151,10 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Tensor,
         finish: Finish,
     ) -> Tensor:
-        log_total = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
-        of_target = torch.zeros_like(log_total)
-        for words in _slices(hidden, weight):
-            logits = finish(_project(hidden, weight, bias, words)).float()
-            log_total = torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True))
-            columns, is_here = _locate(targets, words)
-            of_target = torch.where(is_here, logits.gather(1, columns), of_target)
-            del logits
+        loss, log_total = _loss_and_log_total(hidden, weight, bias, targets, finish)
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
         ctx.finish = finish
-        return torch.where(targets[:, None] == NO_TARGET, 0, log_total - of_target).sum()
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:

@@ -40,14 +40,18 @@ class Options(Request):
     held_out: float | None = None
 
     steps: int | None = None
-    lr: float = 2e-5
+    lr: float | None = None
     warmup_steps: int | None = None
     weight_decay: float = 0.01
     seed: int = 0
 
+    @property
+    def peak_lr(self) -> float:
+        return self.algorithm.lr if self.lr is None else self.lr
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 < self.lr < math.inf:
+        if not 0 < self.peak_lr < math.inf:
             raise ValueError(f"--lr must be a positive number, not {self.lr}")
         check_ranges(vars(self), _RANGES)
         if self.resume and self.resume_from is not None:

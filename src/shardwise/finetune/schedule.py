@@ -27,4 +27,4 @@ def choose_schedule(options: Options, train_sequences: int) -> Schedule:
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
     if warmup_steps > steps:
         raise ValueError(f"--warmup-steps {warmup_steps} exceeds the run's {steps} steps")
-    return Schedule(steps, warmup_steps, options.lr)
+    return Schedule(steps, warmup_steps, options.peak_lr)

@@ -46,6 +46,7 @@ def summarize(job: Job) -> dict[str, Any]:
             **asdict(job.placement),
             "dtype": job.dtype,
             "seq_len": job.corpus.train.seq_len,
+            "lr": job.schedule.peak_lr,
             "steps": job.schedule.steps,
             "warmup_steps": job.schedule.warmup_steps,
         },

@@ -15,6 +15,7 @@ from shardwise.kernels.arguments import (
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
+    Perturbation,
     SquaresBatch,
 )
 
@@ -26,6 +27,7 @@ __all__ = [
     "CompactAdamWBatch",
     "Descent",
     "GaussianBatch",
+    "Perturbation",
     "SquaresBatch",
     "backend_for",
 ]
@@ -45,6 +47,8 @@ class Backend(Protocol):
     def descend(self, descents: list[Descent]) -> None: ...
 
     def gaussian(self, batch: GaussianBatch) -> None: ...
+
+    def perturb(self, perturbations: list[Perturbation]) -> None: ...
 
     def sum_squares(self, batch: SquaresBatch) -> None: ...
 

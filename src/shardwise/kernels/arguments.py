@@ -106,7 +106,7 @@ class Descent(NamedTuple):
     """
 
     weight: Tensor
-    extension: Tensor | None  # of either precision; a bf16 weight may have none
+    extension: Tensor | None  # of either precision; a 16-bit weight may have none
     direction: Tensor
     decay: float
     step_size: float
@@ -115,6 +115,19 @@ class Descent(NamedTuple):
     scales: Tensor | None = None
     span: int = 1
     first_row: int = 0
+
+
+class Perturbation(NamedTuple):
+    """`master * decay + noise * size`, from `source` to `target`, which may be the same tensor."""
+
+    source: Tensor
+    extension: Tensor | None  # of both
+    target: Tensor
+    decay: float
+    size: float
+    words: tuple[int, int]  # from `noise.stream_words`
+    sparsity: float  # the share of the noise that is zero
+    seed: int  # for rounding, from `noise.noise_seed`
 
 
 class GaussianBatch(NamedTuple):

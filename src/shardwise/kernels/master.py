@@ -3,8 +3,9 @@
 - fp32 weights are their own master, and have no extension.
 - A bf16 weight is the master's top 16 bits, rounded half away from zero. The extension is the
   signed 16-bit remainder, so the pair is the master bit for bit. Compact state keeps only the
-  remainder's top 8 bits. With no remainder at all, the weight is rounded up or down at random.
+  remainder's top 8 bits.
 - An fp16 weight's extension is the whole master.
+- A 16-bit weight may also have no extension, and is then rounded up or down at random.
 
 The weight always wins. One that the user overwrites keeps at most half an ulp of the old
 extension, and an extension of zeros is a valid start for any weight.
@@ -19,6 +20,13 @@ WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 BF16_NAN = 0x7FC0
 BF16_INFINITY = 0x7F80
+
+# Of a master's, by the types of the weight and its extension.
+_LOST_BITS = {
+    (torch.bfloat16, None): 0xFFFF,
+    (torch.bfloat16, torch.int8): 0xFF,
+    (torch.float16, None): 0x1FFF,
+}
 
 
 def join_master(weight: Tensor, extension: Tensor | None) -> Tensor:
@@ -61,8 +69,8 @@ def store_master(
     master: Tensor, weight: Tensor, extension: Tensor | None, noise: Tensor | None = None
 ) -> None:
     """Write the pair. Bits that it has no room for are rounded by `noise`, or to the nearest."""
-    lost = 0xFFFF if extension is None else 0xFF if extension.dtype == torch.int8 else 0
-    if noise is not None and lost and weight.dtype == torch.bfloat16:
+    lost = _LOST_BITS.get((weight.dtype, None if extension is None else extension.dtype))
+    if noise is not None and lost:
         bits = master.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
         master = bits.add_((noise & lost).int()).bitwise_and_(~lost).view(torch.float32)
     new_weight, new_extension = split_master(master, weight.dtype)

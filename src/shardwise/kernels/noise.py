@@ -17,6 +17,7 @@ NOISE_STRIDE = 0x9E3779B1
 # Chris Wellons's "lowbias32" integer hash.
 HASH_FACTORS = (0x7FEB352D, 0x846CA68B)
 _WORD = 0xFFFFFFFF
+_MASK_LEVELS = 1 << 24
 
 # Least-squares fits, highest power first. A library's logarithm would differ between backends.
 #: log2(1 + f) / f, for f from 0 to 1.
@@ -57,7 +58,7 @@ def rounding_noise(seed: int, like: Tensor) -> Tensor:
 
 def gaussian_noise(words: tuple[int, int], like: Tensor) -> Tensor:
     """23 random bits choose a quantile, out to 5.4 standard deviations, and one its sign."""
-    word = _hash(rounding_noise(words[0], like) ^ words[1])
+    word = _stream(words, like)
     bits = ((word >> 8) | 1).float().view(torch.int32)
     fraction = ((bits & 0x7FFFFF) | 0x3F800000).view(torch.float32) - 1
     minus_log2 = (152 - (bits >> 23)).float() - _polynomial(LOG2_FIT, fraction) * fraction
@@ -66,9 +67,22 @@ def gaussian_noise(words: tuple[int, int], like: Tensor) -> Tensor:
     return torch.where(word & 1 == 1, -size, size)
 
 
+def mask_threshold(sparsity: float) -> int:
+    return round(sparsity * _MASK_LEVELS)
+
+
+def mask(words: tuple[int, int], like: Tensor, sparsity: float) -> Tensor:
+    """True for that share of a stream's values, whatever their Gaussians are."""
+    return _hash(_stream(words, like)) >> 8 < mask_threshold(sparsity)
+
+
 def square_root(values: Tensor) -> Tensor:
     """Torch's own fp32 square root is not correctly rounded on every CPU."""
     return values.double().sqrt_().float()
+
+
+def _stream(words: tuple[int, int], like: Tensor) -> Tensor:
+    return _hash(rounding_noise(words[0], like) ^ words[1])
 
 
 def _polynomial(fit: Sequence[float], x: Tensor) -> Tensor:

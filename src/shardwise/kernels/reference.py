@@ -12,10 +12,11 @@ from shardwise.kernels.arguments import (
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
+    Perturbation,
     SquaresBatch,
 )
 from shardwise.kernels.master import join_master, store_master
-from shardwise.kernels.noise import gaussian_noise, rounding_noise, square_root
+from shardwise.kernels.noise import gaussian_noise, mask, rounding_noise, square_root
 
 # A whole gradient in fp64 might not fit the device.
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -78,6 +79,14 @@ def descend(descents: list[Descent]) -> None:
 def gaussian(batch: GaussianBatch) -> None:
     for out, words, scale in zip(*batch, strict=True):
         out.copy_(gaussian_noise(words, out) * scale)
+
+
+def perturb(perturbations: list[Perturbation]) -> None:
+    for p in perturbations:
+        noise = gaussian_noise(p.words, p.source) * p.size
+        values = noise.masked_fill_(mask(p.words, noise, p.sparsity), 0)
+        values += join_master(p.source, p.extension) * p.decay
+        store_master(values, p.target, p.extension, rounding_noise(p.seed, values))
 
 
 def accumulate(batch: AccumulateBatch) -> None:

@@ -16,7 +16,8 @@ from shardwise.kernels.subspace import random_normal
 from shardwise.optim import low_rank
 from shardwise.optim.base import CommonKeywords
 from shardwise.optim.checks import require_choice, require_flag
-from shardwise.optim.low_rank import LEFT, SIDES, LowRankOptimizer, LowRankRule, Rounding, Rows, Svd
+from shardwise.optim.low_rank import LEFT, SIDES, LowRankOptimizer, LowRankRule, Rows, Svd
+from shardwise.optim.rounding import Rounding
 from shardwise.schedule.asks import AllRows, Ask, GradScale, OwnRows, StepCore, Total
 from shardwise.schedule.rule import Chunk, Needs, Options, Preparing, Shard, Update, Weight
 
@@ -114,7 +115,7 @@ def _scale(
 
 def _ceiling(last: Tensor) -> Tensor:
     """A last norm of zero is no history, or one empty gradient would stall the matrix."""
-    return torch.where(last > 0, (last + _NORM_EPS) * _MOST_GROWTH, math.inf)
+    return torch.where(last > _NORM_EPS, (last + _NORM_EPS) * _MOST_GROWTH, math.inf)
 
 
 class Apollo(LowRankOptimizer):

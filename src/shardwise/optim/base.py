@@ -163,13 +163,18 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.bind()
+        with self._stepping():
+            self.update_scheduler.step(only_if_nonzero=may_be_probe)
+        return loss
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
         try:
             with torch.no_grad():
-                self.update_scheduler.step(only_if_nonzero=may_be_probe)
+                yield
         finally:
             for entry, slot in self._summaries:
                 entry["step"] = slot.step
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self.update_scheduler.is_mid_step:

@@ -14,16 +14,8 @@ from shardwise.kernels.products import expand, factor_dtype, project
 from shardwise.optim import low_rank
 from shardwise.optim.base import CommonKeywords
 from shardwise.optim.checks import require_choice
-from shardwise.optim.low_rank import (
-    LEFT,
-    RIGHT,
-    SIDES,
-    LowRankOptimizer,
-    LowRankRule,
-    Rounding,
-    Rows,
-    Svd,
-)
+from shardwise.optim.low_rank import LEFT, RIGHT, SIDES, LowRankOptimizer, LowRankRule, Rows, Svd
+from shardwise.optim.rounding import Rounding
 from shardwise.schedule.asks import AllRows, GradScale, OwnRows, StepCore
 from shardwise.schedule.rule import Chunk, Options, Preparing, Shard, Update
 

@@ -9,8 +9,8 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -18,19 +18,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardwise import kernels
 from shardwise.kernels import AdamWCoefficients, Descent
-from shardwise.kernels.noise import key_of, noise_seed
+from shardwise.kernels.noise import key_of
 from shardwise.kernels.products import factor_dtype
 from shardwise.kernels.subspace import right_vectors
 from shardwise.optim.adamw import AdamWRule, step_adamw
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_choice, require_count, require_number
+from shardwise.optim.rounding import Rounding, apply_and_round, keeps_extension, rounding_seed
 from shardwise.optim.targets import EVERY_MATRIX, check_patterns, find_targets
 from shardwise.schedule.asks import Ask, OfWhole
 from shardwise.schedule.rule import Chunk, Needs, Options, Shard, Update, Weight
 
-Rounding = Literal["remainder", "stochastic"]
 Svd = Literal["randomized", "exact"]
 LEFT, RIGHT = "left_basis", "right_basis"  # in the memo
 SIDES = ("std", "reverse_std", "left", "right")
@@ -77,10 +76,6 @@ def descent_of(chunk: Chunk, index: int, rows: Rows, gain: float) -> Descent:
     )
 
 
-def rounding_seed(update: Update, origin: int) -> int:
-    return noise_seed(key_of(update.options["seed"], update.step), origin)
-
-
 class LowRankRule(AdamWRule):
     """A parameter that is not projected has no memo, and gets AdamW."""
 
@@ -88,8 +83,7 @@ class LowRankRule(AdamWRule):
     torch_options = MappingProxyType({})
 
     def __init__(self, rounding: Rounding) -> None:
-        require_choice("rounding", rounding, ("remainder", "stochastic"))
-        self._keeps_remainder = rounding == "remainder"
+        self._keeps_extension = keeps_extension(rounding)
 
     def check(self, options: Options) -> None:
         super().check(options)
@@ -110,7 +104,7 @@ class LowRankRule(AdamWRule):
                 zip(weights, find_targets(weights), strict=True)
             )
         ]
-        return [each._replace(keeps_remainder=self._keeps_remainder) for each in needs]
+        return [each._replace(keeps_extension=self._keeps_extension) for each in needs]
 
     def needs_of(self, weight: Weight, name: str | int) -> Needs:
         """With a place in the memo for each basis."""
@@ -150,25 +144,11 @@ class LowRankRule(AdamWRule):
     def apply(self, chunk: Chunk) -> None:
         if chunk.updates[0].memo:
             self.apply_projected(chunk)
-        elif self._keeps_remainder:
-            super().apply(chunk)
         else:
-            self._apply_adamw_and_round(chunk)
+            apply_and_round(super().apply, chunk)
 
     @abstractmethod
     def apply_projected(self, chunk: Chunk) -> None: ...
-
-    def _apply_adamw_and_round(self, chunk: Chunk) -> None:
-        masters = [w.float() if w.dtype == torch.bfloat16 else w for w in chunk.weights]
-        super().apply(replace(chunk, weights=masters))
-        descents = [
-            Descent(w.view(1, -1), None, m.view(1, -1), 0.0, -1.0, rounding_seed(u, at), u.guard)
-            for w, m, at, u in zip(
-                chunk.weights, masters, chunk.origins, chunk.updates, strict=True
-            )
-            if m is not w
-        ]
-        kernels.backend_for(chunk.weights[0].device).descend(descents)
 
 
 def period_key(update: Update) -> int:
@@ -213,7 +193,7 @@ class LowRankOptimizer(Optimizer):
             longer; or "left", or "right".
         target_modules: Project just these: parts of names, regular expressions, or "all-linear".
         svd: How singular vectors are found: "randomized", or "exact" and far slower.
-        rounding: How bf16 weights keep small updates: with a 16-bit "remainder", or at no cost in
+        rounding: How 16-bit weights keep small updates: with a "remainder", or at no cost in
             memory by "stochastic" rounding.
         seed: Of the projections and of that rounding. It must be the same on every rank.
 
@@ -230,7 +210,11 @@ class LowRankOptimizer(Optimizer):
         if common.get("model") is None and not isinstance(params, Tensor):
             params = _as_in_the_papers(params)
         super().__init__(params, rule, defaults, **common)
-        if not any(needs.memo for needs in self.update_scheduler.needs()):
+        patterns, groups = defaults["target_modules"], self.param_groups
+        if patterns and all(group["target_modules"] != patterns for group in groups):
+            raise ValueError("target_modules has no effect, since each group names its own rank")
+        trained = (param.requires_grad for group in groups for param in group["params"])
+        if not any(needs.memo for needs in compress(self.update_scheduler.needs(), trained)):
             warnings.warn(
                 f"{type(self).__name__} projects no matrix, and so is plain AdamW: lower rank, or "
                 "set target_modules",

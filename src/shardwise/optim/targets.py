@@ -8,6 +8,7 @@ from torch import nn
 from shardwise.schedule.rule import Weight
 
 EVERY_MATRIX = ".*"
+_NO_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.ConvTranspose1d)
 
 
 def check_patterns(value: object) -> None:
@@ -39,7 +40,7 @@ def find_targets(weights: Sequence[Weight]) -> list[bool]:
 
 def _is_usual_target(weight: Weight) -> bool:
     place = weight.place
-    return place is None or (place.is_inner and not issubclass(place.owner, nn.Embedding))
+    return place is None or (place.is_inner and not issubclass(place.owner, _NO_MATRICES))
 
 
 def _matches(pattern: str, weight: Weight) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from shardwise.parallel.layout import Sharding, rows_of_rank
 from shardwise.storage.arena import aligned
+
+# An exchange takes two more copies of what it sends.
+_EXCHANGED_AT_ONCE = 256 << 20
 
 
 def world_size() -> int:
@@ -51,7 +55,12 @@ def sum_over_shards(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[
 def sum_to_own_rows(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[Tensor]:
     """The same in fp32, where each rank needs only its rows of the sum."""
     totals = [partial for partial, _ in partials]
-    for (group, device_type), indices in by_group(sharding for _, sharding in partials).items():
+    batches = [
+        (key, some)
+        for key, indices in by_group(sharding for _, sharding in partials).items()
+        for some in _within_limit(indices, [totals[index].nbytes for index in indices])
+    ]
+    for (group, device_type), indices in batches:
         ranks = group.size()
         shares = [
             padded_rows(totals[i].to(device_type), aligned(len(totals[i]), ranks)).view(ranks, -1)
@@ -67,6 +76,13 @@ def sum_to_own_rows(partials: Sequence[tuple[Tensor, Sharding | None]]) -> list[
             count = len(rows_of_rank(len(whole), group.rank(), ranks))
             totals[index] = part.view(-1, *whole.shape[1:])[:count].to(whole.device)
     return totals
+
+
+def _within_limit(indices: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
+    batches = defaultdict(list)
+    for index, end in zip(indices, accumulate(sizes), strict=True):
+        batches[end // _EXCHANGED_AT_ONCE].append(index)
+    return list(batches.values())
 
 
 def gather_rows(parts: Sequence[tuple[Tensor, int, Sharding | None]]) -> list[Tensor]:

@@ -5,13 +5,14 @@ A parameter's own hook fires before DDP has reduced its gradient, so this is a c
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
@@ -98,6 +99,20 @@ def relay_of(wrapper: DistributedDataParallel, reduce_dtype: torch.dtype | None 
             ) from error
         _relays[wrapper] = relay
     return _relays[wrapper]
+
+
+@contextmanager
+def forward_only(model: nn.Module) -> Iterator[None]:
+    """To find unused parameters, DDP passes outputs through a function with no forward mode."""
+    wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
+    searching = [wrapper for wrapper in wrappers if wrapper.find_unused_parameters]
+    for wrapper in searching:
+        wrapper.find_unused_parameters = False
+    try:
+        yield
+    finally:
+        for wrapper in searching:
+            wrapper.find_unused_parameters = True
 
 
 class UnreducedGuard:

@@ -202,3 +202,24 @@ def reshard(model: nn.Module) -> None:
     """Drop the gathered copies that FSDP2 keeps after a forward with no backward."""
     for group in _fsdp_groups(model):
         group.reshard()
+
+
+def reset_after_error(model: nn.Module) -> None:
+    """Make FSDP2 forget a pass that stopped halfway, and drop what it had gathered."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    for module in (m for m in model.modules() if isinstance(m, fsdp.FSDPModule)):
+        state = module._get_fsdp_state()
+        if not hasattr(module, "reset_iter_state"):  # torch 2.11
+            for each in (state, *_fsdp_groups(module)):
+                each._training_state = type(each._training_state).IDLE
+            state._state_ctx.iter_forward_root = None
+            state._state_ctx.post_backward_final_callback_queued = False
+        elif state._is_root:
+            module.reset_iter_state()
+    reshard(model)
+
+
+def parameters_by_name(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which takes any tensor in a parameter's place."""
+    return module._parameters

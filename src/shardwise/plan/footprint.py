@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 import shardwise as sw
 from shardwise.parallel.structure import find_blocks
-from shardwise.plan.optimizers import OPTIMIZERS, build_named
+from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Precision, Request
 
 _FLOAT32 = 4
@@ -19,6 +19,7 @@ class StateBytes(NamedTuple):
     resident: int  # always beside the parameters
     with_gradients: int  # there too, unless gradients are offloaded
     moved_share: float  # of what is stored: read, and written back, in an average step
+    sweeps: int  # over the batch, in a step
 
     @property
     def total(self) -> int:
@@ -103,13 +104,14 @@ def _state_bytes(skeleton: nn.Module, request: Request, precision: Precision) ->
                 storage=storage,
                 offload_grads=on,
             )
-            for on in (False, True)
+            for on in (False, request.algorithm.has_backward)
         )
     except (TypeError, ValueError) as error:
         raise ValueError(f"--optimizer {request.optimizer}: {error}") from error
     memory, resident = usual.memory(), offloading.memory()["device"]
-    moved_share = OPTIMIZERS[request.optimizer].moved_share(usual.defaults)
-    return StateBytes(memory["cpu"], resident, memory["device"] - resident, moved_share)
+    moved_share = request.algorithm.moved_share(usual.defaults)
+    sweeps = request.algorithm.sweeps(usual)
+    return StateBytes(memory["cpu"], resident, memory["device"] - resident, moved_share, sweeps)
 
 
 def _idle_expert_count(skeleton: nn.Module, experts_used: int) -> int:

@@ -42,7 +42,8 @@ def peak_memory(work: Workload, placement: Placement) -> Memory:
     gradients, state = _gradients(work, placement), state_bytes(work, placement)
     held = _weights(work, placement) + gradients + state
     # Gradients on the device come and go with the activations.
-    transient = _backward_peak(work, placement)
+    has_backward = work.request.algorithm.has_backward
+    transient = (_backward_peak if has_backward else _forward_peak)(work, placement)
     held[Tier.DEVICE] += transient - gradients[Tier.DEVICE]
     held[Tier.CPU] += _LIBRARIES + min(state[Tier.DISK], _DISK_RING)
     if work.machine.has_gpu:
@@ -111,11 +112,21 @@ def _weights(work: Workload, placement: Placement) -> Counter[Tier]:
 
 def _gradients(work: Workload, placement: Placement) -> Counter[Tier]:
     home = Tier.CPU if placement.offload_grads else placement.params
-    held = shard_bytes(work, placement)
+    held = shard_bytes(work, placement) * work.request.algorithm.has_backward
     is_layerwise = placement.overlap is Overlap.BACKWARD and home is placement.tier is Tier.DEVICE
     if is_layerwise and placement.stage is None and work.passes(placement.micro_batch_size) == 1:
         held = min(held, work.footprint.block + work.footprint.embedding)
     return Counter({home: held})
+
+
+def _forward_peak(work: Workload, placement: Placement) -> int:
+    """The most that the device holds beside weights and state, in a perturbed forward."""
+    sizes, tokens = work.footprint, placement.micro_batch_size * work.seq_len
+    logits = min(tokens * sizes.vocabulary, LOSS_CHUNK_LOGITS) * _BYTES_PER_LOGIT
+    copies = 2 if placement.stage == 3 else 1  # gathered, and perturbed
+    buckets = sizes.weights if placement.stage in (0, 1) else 0
+    in_block = copies * sizes.block + tokens * (sizes.block_scratch + sizes.norm_activations)
+    return buckets + copies * sizes.root + 2 * tokens * sizes.hidden + max(in_block, logits)
 
 
 def _backward_peak(work: Workload, placement: Placement) -> int:

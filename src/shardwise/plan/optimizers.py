@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from shardwise.optim.base import Optimizer
 
 _SET_BY_FLAGS = {"lr", "weight_decay", "max_grad_norm", "overlap", "offload_grads"}
+_SET_BY_US = {"params", "model", "storage"}
+_OF_SAM = ("rho", "adaptive")
 _ASSUMED_AUTO_INTERVAL = 2
 
 
@@ -24,6 +26,16 @@ class Algorithm:
     class_name: str  # in `shardwise`; the class itself would make `--help` import torch
     #: From its options, the share of stored state that an average step reads and writes back.
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
+    #: From the optimizer, how often a step runs over its batch.
+    sweeps: Callable[[Any], int] = lambda _: 1
+    has_backward: bool = True
+    wraps_adamw: bool = False
+    lr: float = 2e-5  # for `finetune`, unless it is given one
+
+    @property
+    def updates_in_backward(self) -> bool:
+        """Whether it can."""
+        return self.has_backward and not self.wraps_adamw
 
 
 def _once_a_window(options: Mapping[str, Any]) -> float:
@@ -33,12 +45,23 @@ def _once_a_window(options: Mapping[str, Any]) -> float:
     return window + selection * (1 - window)
 
 
+def _forwards(zeroflow: Any) -> int:
+    queries: int = zeroflow.q
+    # A forward with its derivative costs about three.
+    if zeroflow.method == "forward_grad":
+        return 3 * queries
+    measured = queries + 1 if zeroflow.perturbation_mode == "one_side" else 2 * queries
+    return measured + (3 if zeroflow.method == "zo_sgd_conserve" else 0)
+
+
 OPTIMIZERS = {
     "adamw": Algorithm("AdamW"),
     "zenflow": Algorithm("ZenFlow", _once_a_window),
     "apollo": Algorithm("Apollo"),
     "apollo-mini": Algorithm("ApolloMini"),
     "galore": Algorithm("GaLore"),
+    "zeroflow": Algorithm("ZeroFlow", sweeps=_forwards, has_backward=False, lr=1e-6),
+    "sam": Algorithm("SAM", sweeps=lambda _: 2, wraps_adamw=True),
 }
 
 
@@ -53,6 +76,8 @@ def parse_arguments(text: str | None) -> dict[str, Any]:
             )
         if name in _SET_BY_FLAGS:
             raise ValueError(f"--optimizer-args cannot set {name}: pass --{name.replace('_', '-')}")
+        if name in _SET_BY_US:
+            raise ValueError(f"--optimizer-args cannot set {name}")
         try:
             arguments[name] = ast.literal_eval(value)
         except (SyntaxError, ValueError):
@@ -65,6 +90,12 @@ def build_named(
 ) -> "Optimizer":
     matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    build: Callable[..., Optimizer] = getattr(sw, OPTIMIZERS[name].class_name)
-    return build(groups, model=model, **keywords, **parse_arguments(arguments))
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    algorithm, keywords = OPTIMIZERS[name], keywords | parse_arguments(arguments)
+    build: Callable[..., Optimizer] = getattr(sw, algorithm.class_name)
+    if algorithm.wraps_adamw:
+        own = {key: keywords.pop(key) for key in _OF_SAM if key in keywords}
+        return build(sw.AdamW(groups, model=model, **keywords), model=model, **own)
+    if not algorithm.has_backward:
+        keywords.pop("max_grad_norm", None)
+    return build(groups, model=model, **{"lr": algorithm.lr} | keywords)

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -99,7 +100,11 @@ def make_report(
     dtype = choose_dtype(machine, request)
     skeleton = architecture.skeleton(dtype)
     rates = replace(assumed_rates(machine, dtype), **given_rates)
-    requests = (replace(request, optimizer=name) for name in optimizers)
+    requests = []
+    for name in optimizers:
+        # Of all the optimizers, some cannot take the other flags.
+        with suppress(ValueError):
+            requests.append(replace(request, optimizer=name))
     works = [Workload(r, measure_footprint(skeleton, r), machine, seq_len) for r in requests]
     surveys = [survey(work, rates) for work in works]
     best = recommend(surveys[0], request)

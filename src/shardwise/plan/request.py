@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from shardwise.plan.optimizers import OPTIMIZERS, parse_arguments
+from shardwise.plan.optimizers import OPTIMIZERS, Algorithm, parse_arguments
 from shardwise.storage.sizes import parse_bytes
 
 DEFAULT_SEQ_LEN = 1024
@@ -81,12 +81,20 @@ class Request:
                 f"--micro-batch-size {self.micro_batch_size} exceeds --batch-size "
                 f"{self.batch_size}, the sequences in a whole step"
             )
+        if self.overlap is Overlap.BACKWARD and not self.algorithm.updates_in_backward:
+            raise ValueError(f"--optimizer {self.optimizer} cannot take --overlap backward")
+        if self.offload_grads and not self.algorithm.has_backward:
+            raise ValueError(f"--optimizer {self.optimizer} has no gradients for --offload-grads")
         if self.overlap is Overlap.BACKWARD and self.max_grad_norm:
             raise ValueError(
                 "--overlap backward updates weights before the gradient norm is known, so it "
                 "cannot clip: add --max-grad-norm 0, or use --overlap forward"
             )
         self._check_places()
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return OPTIMIZERS[self.optimizer]
 
     @property
     def device_budget_bytes(self) -> int | None:

@@ -119,13 +119,18 @@ def _placements(
     on_device = params is Tier.DEVICE
     # Stage 2 talks more than stage 1, and saves less than stage 3.
     stages: list[int | None] = [0, 1, 3] if machine.ranks > 1 else [None]
-    overlap = Overlap.FORWARD if request.max_grad_norm else Overlap.BACKWARD
-    if not machine.has_gpu or (on_device and tier is Tier.DEVICE and request.max_grad_norm):
+    has_backward = request.algorithm.has_backward
+    in_backward = request.algorithm.updates_in_backward and not request.max_grad_norm
+    overlap = Overlap.BACKWARD if in_backward else Overlap.FORWARD
+    if not machine.has_gpu or (on_device and tier is Tier.DEVICE and not in_backward):
         overlap = Overlap.NONE  # There is nothing to gain.
     for stage, offload_grads, checkpointing, micro_batch_size in itertools.product(
         _open(request.stage, stages) if on_device else [3],
-        _open(request.offload_grads, {False, machine.has_gpu and on_device}),
-        _open(request.activation_checkpointing, {False, work.footprint.can_checkpoint}),
+        _open(request.offload_grads, {False, machine.has_gpu and on_device and has_backward}),
+        _open(
+            request.activation_checkpointing,
+            {False, work.footprint.can_checkpoint and has_backward},
+        ),
         _open(request.micro_batch_size, _micro_batch_sizes(work)),
     ):
         yield Placement(

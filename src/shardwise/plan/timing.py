@@ -45,7 +45,9 @@ def step_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
     tokens = work.rank_batch_size * work.seq_len / passes + _PASS_OVERHEAD_TOKENS[machine.has_gpu]
     attention = sizes.block_count * sizes.width * work.seq_len
     forward = 2 * (sizes.multiplied_count + attention) * tokens / rates.flops
-    compute = forward * (4 if placement.activation_checkpointing else 3)
+    compute = forward
+    if work.request.algorithm.has_backward:
+        compute *= 4 if placement.activation_checkpointing else 3
     compute *= _FSDP_SLOWDOWN if placement.stage in (2, 3) else 1
 
     # Bytes over the link in each pass, and once in a step. Half of them hide behind compute.
@@ -57,6 +59,9 @@ def step_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
         in_pass += 3 * shard
     elif placement.offload_grads:
         in_pass += shard
+    passes *= sizes.state[placement.precision].sweeps
+    if not work.request.algorithm.has_backward:
+        in_pass, in_step = in_pass / 3, from_others if placement.stage == 1 else 0
     transfer = (passes * in_pass + in_step) / rates.link
 
     hidden = {Overlap.NONE: 0, Overlap.FORWARD: forward, Overlap.BACKWARD: compute}

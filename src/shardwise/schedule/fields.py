@@ -79,7 +79,7 @@ def fields_of(
 ) -> dict[str, Field]:
     """The rule's state, and the weight's extension."""
     state = dict(needs.state)
-    if weight_dtype in EXTENSIONS and (needs.keeps_remainder or weight_dtype != torch.bfloat16):
+    if weight_dtype in EXTENSIONS and needs.keeps_extension:
         name, dtype = EXTENSIONS[weight_dtype]
         state[name] = State(dtype)
     fields = _state_fields(needs._replace(state=state), shape, precision)

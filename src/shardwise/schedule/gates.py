@@ -5,7 +5,8 @@ of blocks, which wait for their own. Nothing is taken on trust: a block counts o
 fired in a training forward of the last step, and so does the model itself.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Gates:
         inside = {slot for own in self._own.values() for slot in own}
         self._outside = [slot for slot in slots.values() if slot not in inside]
         self._blocks = set(find_blocks(model))
-        self._is_training = False
+        self._is_training = self._trains_without_grad = False
         self._called: set[nn.Module] = set()
         self._trusted: set[nn.Module] = set()
         self._needs: dict[nn.Module, list[Slot]] = {}
@@ -55,10 +56,18 @@ class Gates:
     def enter(self, module: nn.Module, *_: Any) -> None:
         if module is self._model:
             # An evaluation says nothing about how training calls the model.
-            self._is_training = torch.is_grad_enabled()
+            self._is_training = torch.is_grad_enabled() or self._trains_without_grad
         if self._is_training and (module in self._blocks or module is self._model):
             self._called.add(module)
         self._hold(self._needs.get(module, ()))
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._trains_without_grad = True
+        try:
+            yield
+        finally:
+            self._trains_without_grad = False
 
     def end_step(self) -> None:
         """Wait now for the weights that no hook can be relied on to wait for."""

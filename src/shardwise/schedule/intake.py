@@ -58,7 +58,10 @@ class Intake:
             if slot.param.requires_grad:
                 hook = WeakHook(self._on_gradient)
                 self.handles.append(slot.param.register_post_accumulate_grad_hook(hook))
-        _intakes.update(dict.fromkeys(slots, self))
+
+    def claim(self) -> None:
+        """Let a newer optimizer of these parameters evict this one."""
+        _intakes.update(dict.fromkeys(self._slots, self))
 
     def misses_parameters(self) -> bool:
         """Whether one that could take no hook, being frozen, has been thawed since."""

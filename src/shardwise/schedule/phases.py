@@ -1,7 +1,7 @@
 """The phases of an update, for any batch of slots: offload, measure and apply."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -49,9 +49,15 @@ def offload(batch: Batch) -> list[Job]:
     return submit(moving, add_up, transfers, _URGENT)
 
 
-def measure_norm(batch: Batch) -> Tensor:
+def measure_norm(batch: Batch, reweigh: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
     """The sum of the squares of all the gradients, over all ranks, on the host."""
-    _measure_squares(batch)
+    if reweigh is None:
+        _measure_squares(batch)
+    else:
+        for slot, grad, update in batch:
+            alone = Batch()  # so that only one such copy exists at a time
+            alone.add(slot, reweigh(local_gradient(slot, grad), slot.weight).contiguous(), update)
+            _measure_squares(alone)
     squares = defaultdict(list)
     for slot in batch.slots:
         squares[slot.layout.sharding, slot.pipeline].append(slot.squares)

@@ -26,6 +26,8 @@ Memo = Mapping[str, Any]  # of ints, floats and tensors, which keep their types 
 Home = Literal["storage", "device", "gradients"]
 
 NO_MEMO: Memo = MappingProxyType({})
+# As in `torch.nn.utils.clip_grad_norm_`.
+_CLIP_EPS = 1e-6
 
 
 def coded_names(name: str) -> tuple[str, str]:
@@ -78,7 +80,7 @@ class Needs(NamedTuple):
     hot_columns: int = 0
     #: Tensors of the memo that share the weight's first dimension, and are cut as that is.
     sharded_memo: Collection[str] = ()
-    keeps_remainder: bool = True  # if not, `apply` must round a bf16 weight at random
+    keeps_extension: bool = True  # if not, `apply` must round a 16-bit weight at random
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +137,9 @@ class Rule(ABC):
     #: Checkpoints hold them, so that torch's optimizer can resume from ours.
     torch_options: Options = MappingProxyType({})
 
+    #: From a gradient and its weight, what counts in its place in the global norm.
+    reweigh: Callable[[Tensor, Tensor], Tensor] | None = None
+
     @abstractmethod
     def check(self, options: Options) -> None:
         """Raise `ValueError` for hyperparameters that make no sense."""
@@ -142,6 +147,9 @@ class Rule(ABC):
     def needs(self, weights: Sequence[Weight]) -> Sequence[Needs]:
         """For each of the optimizer's parameters, frozen ones too, in the order of its groups."""
         return [Needs(self.state)] * len(weights)
+
+    def grad_scale(self, norm: float, limit: float) -> float:
+        return min(1.0, limit / (norm + _CLIP_EPS))
 
     def prepares(self, update: Update) -> bool:
         return False

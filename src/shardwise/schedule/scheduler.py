@@ -6,8 +6,8 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,14 +31,16 @@ from shardwise.schedule.settings import Settings
 from shardwise.schedule.sharing import Sharing
 from shardwise.schedule.slots import Slot
 
-# As in `torch.nn.utils.clip_grad_norm_`.
-_CLIP_EPS = 1e-6
 # How many chunks of gradients may wait on the device to be offloaded before backward pauses.
 _BACKLOG = 4
 
 
 class Scheduler:
-    """`groups` returns the optimizer's live groups; `option_names` are the rule's keys in them."""
+    """`groups` returns the optimizer's live groups; `option_names` are the rule's keys in them.
+
+    A *guest* works beside another optimizer of the same parameters, and gets their gradients in
+    backward only when that one yields them.
+    """
 
     def __init__(
         self,
@@ -47,6 +49,8 @@ class Scheduler:
         model: nn.Module | None,
         groups: Callable[[], Groups],
         option_names: Collection[str],
+        *,
+        is_guest: bool = False,
     ) -> None:
         self.rule = rule
         self.settings = settings
@@ -54,6 +58,7 @@ class Scheduler:
         self.option_names = tuple(option_names)
         self.grad_norm: Tensor | None = None
         self.accumulating = False
+        self._is_guest, self._listens = is_guest, not is_guest
         self._groups = groups
         self._binding = Binding(rule, settings, model)
         self._failure = self._binding.failure
@@ -142,17 +147,41 @@ class Scheduler:
     def revise(self, decide: Callable[[Update], Update | None]) -> None:
         """Between steps: apply the updates that `decide` makes, with no gradients, and wait."""
         self.require_whole_step()
-        options, batch = self._read_options(), Batch()
-        for slot in (
-            s for g in self._groups() for p in g["params"] if (s := self.slots.get(id(p)))
-        ):
-            if update := decide(Update(options[slot.group], slot.step, slot.memo)):
-                batch.add(slot, None, update)
+        options = self._read_options()
+        now = {id(s.param): Update(options[s.group], s.step, s.memo) for s in self._in_order()}
+        self._start({key: new for key, update in now.items() if (new := decide(update))})
         with self._updating():
-            phases.start(self.rule, batch, 1.0, with_gradients=False)
-            self._commit(batch)
             self.drain()
         self._failure.check()
+
+    def upcoming(self) -> dict[int, Update]:
+        """By the `id` of each parameter that needs a gradient, its next update."""
+        options = self._read_options()
+        return {
+            id(slot.param): Update(options[slot.group], slot.step + 1, slot.memo)
+            for slot in self._in_order()
+            if slot.param.requires_grad
+        }
+
+    def step_without_gradients(self, decide: Callable[[Update], Update]) -> None:
+        self._sharing.wait()
+        self._failure.check()
+        self._start({key: decide(update) for key, update in self.upcoming().items()})
+        self._wait_unless_gated()
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """A forward in here is training, though it has no gradients."""
+        with self._gates.training() if self._gates else nullcontext():
+            yield
+
+    @contextmanager
+    def yielding_to(self, guest: "Scheduler") -> Iterator[None]:
+        self._listens, guest._listens = False, True
+        try:
+            yield
+        finally:
+            self._listens, guest._listens = True, False
 
     def drop_offloaded_gradients(self) -> None:
         if self.settings.offload_grads:
@@ -196,6 +225,17 @@ class Scheduler:
         with self._updating(), torch.no_grad():
             yield
 
+    def _in_order(self) -> Iterator[Slot]:
+        return (s for g in self._groups() for p in g["params"] if (s := self.slots.get(id(p))))
+
+    def _start(self, updates: Mapping[int, Update]) -> None:
+        batch = Batch()
+        for key, update in updates.items():
+            batch.add(self.slots[key], None, update)
+        with self._updating():
+            phases.start(self.rule, batch, 1.0, with_gradients=False)
+            self._commit(batch)
+
     def _hooks_are_missing(self) -> bool:
         if not (self.slots and self.settings.needs_model):
             return False
@@ -205,8 +245,9 @@ class Scheduler:
         self._gates = self._intake = None
         while self._hooks:
             self._hooks.pop().remove()
-        evict_intakes(self.slots)
-        self._failure.watch(self.slots)
+        if not self._is_guest:
+            evict_intakes(self.slots)
+            self._failure.watch(self.slots)
         if self.model is None:
             return
         drop_stale_copies(self.model)
@@ -219,6 +260,8 @@ class Scheduler:
                 lambda offered: (method := take()) is not None and method(offered),
                 self.settings.mode,
             )
+            if not self._is_guest:
+                self._intake.claim()
             self._hooks += self._intake.handles
         if self.settings.needs_model:
             self._gates = Gates(self.model, self.slots, self._failure)
@@ -264,6 +307,8 @@ class Scheduler:
 
     def _take(self, offered: Sequence[tuple[Slot, Tensor]]) -> bool:
         """Called during backward. False leaves the gradients to add up in `.grad`."""
+        if not self._listens:
+            return False
         updates_now = self.settings.overlap == "backward" and not self.accumulating
         offloads, early = self.settings.offload_grads, self._early
         with self._lock, torch.no_grad():
@@ -300,13 +345,13 @@ class Scheduler:
         """Returns the updates that have started, and a warning if some were skipped."""
         limit, grad_scale = self.settings.max_grad_norm, 1.0
         preparation = Preparation(self.rule, batch)
-        squares = None if limit is None else phases.measure_norm(batch)
+        squares = None if limit is None else phases.measure_norm(batch, self.rule.reweigh)
         self._failure.check()
         if limit is not None and squares is not None:
             self.grad_norm = squares.sqrt().float()
             if not math.isfinite(norm := self.grad_norm.item()):
                 return Batch(), f"the gradient norm is {norm}, so this step was skipped"
-            grad_scale = min(1.0, limit / (norm + _CLIP_EPS))
+            grad_scale = self.rule.grad_scale(norm, limit)
         with self._updating():
             preparation.apply(grad_scale)
         return batch, None

@@ -4,6 +4,7 @@ from shardwise.kernels.cpu.compact import compact_adamw
 from shardwise.kernels.cpu.descent import descend
 from shardwise.kernels.cpu.exact import adamw, columns_adamw
 from shardwise.kernels.cpu.noise import gaussian
+from shardwise.kernels.cpu.perturbation import perturb
 from shardwise.kernels.cpu.squares import sum_squares
 from shardwise.kernels.cpu.totals import accumulate
 
@@ -14,5 +15,6 @@ __all__ = [
     "compact_adamw",
     "descend",
     "gaussian",
+    "perturb",
     "sum_squares",
 ]

@@ -121,6 +121,17 @@ def _store_fp16(weight: Array, extension: Array, i: int, master: float, noise: i
     extension[i] = master
 
 
+@compiled
+def _load_bare_fp16(weight: Array, extension: Array, i: int) -> Any:
+    return _float_from_half(weight[i])
+
+
+@compiled
+def _store_bare_fp16(weight: Array, extension: Array, i: int, master: float, noise: int) -> None:
+    bits = uint32((_bits_to_round(master) + (noise & 0x1FFF)) & 0xFFFFE000)
+    weight[i] = _half_of_float(float_from_bits(bits))
+
+
 class Format(NamedTuple):
     element: Any
     extension: Any
@@ -137,12 +148,16 @@ FORMATS = {
 COMPACT_FORMATS = FORMATS | {
     torch.bfloat16: Format(uint16, int8, _widen_bf16, _load_compact_bf16, _store_compact_bf16)
 }
+_BARE_FORMATS = FORMATS | {
+    torch.bfloat16: Format(uint16, int8, _widen_bf16, _load_bare_bf16, _store_bare_bf16),
+    torch.float16: Format(uint16, int8, _widen_fp16, _load_bare_fp16, _store_bare_fp16),
+}
 
 
 def format_of(weight_dtype: torch.dtype, extension_dtype: torch.dtype | None) -> Format:
-    if weight_dtype == torch.bfloat16 and extension_dtype is None:
-        return Format(uint16, int8, _widen_bf16, _load_bare_bf16, _store_bare_bf16)
-    return (COMPACT_FORMATS if extension_dtype == torch.int8 else FORMATS)[weight_dtype]
+    return {None: _BARE_FORMATS, torch.int8: COMPACT_FORMATS}.get(extension_dtype, FORMATS)[
+        weight_dtype
+    ]
 
 
 @compiled

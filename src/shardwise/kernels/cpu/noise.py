@@ -36,8 +36,18 @@ def _polynomial(fit: Any, x: float) -> Any:
 
 
 @compiled
+def _stream(seed: int, mixer: int, i: int) -> Any:
+    return _hash(uint32(noise_word(seed, i) ^ uint32(mixer)))
+
+
+@compiled
+def is_masked(seed: int, mixer: int, i: int, threshold: int) -> Any:
+    return int32(_hash(_stream(seed, mixer, i)) >> 8) < int32(threshold)
+
+
+@compiled
 def gaussian_at(seed: int, mixer: int, i: int) -> Any:
-    word = _hash(uint32(noise_word(seed, i) ^ uint32(mixer)))
+    word = _stream(seed, mixer, i)
     bits = bits_of_float(float32(int32((word >> 8) | 1)))
     fraction = float_from_bits(uint32((bits & 0x7FFFFF) | 0x3F800000)) - _ONE
     minus_log2 = float32(int32(152 - (bits >> 23))) - _polynomial(_LOG2_FIT, fraction) * fraction

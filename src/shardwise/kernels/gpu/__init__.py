@@ -11,6 +11,7 @@ from shardwise.kernels.gpu.descent import descend
 from shardwise.kernels.gpu.exact import adamw, columns_adamw
 from shardwise.kernels.gpu.formats import BLOCK
 from shardwise.kernels.gpu.noise import gaussian
+from shardwise.kernels.gpu.perturbation import perturb
 from shardwise.kernels.gpu.squares import sum_squares
 from shardwise.kernels.gpu.totals import accumulate
 
@@ -21,6 +22,7 @@ __all__ = [
     "compact_adamw",
     "descend",
     "gaussian",
+    "perturb",
     "sum_squares",
     "try_launch",
 ]

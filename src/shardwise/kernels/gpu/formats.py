@@ -37,7 +37,7 @@ def load_master(
             remainder <<= 8
         bits += tl.where((magnitude != 0) & (magnitude < _BF16_INFINITY), remainder, 0)
         value = bits.to(tl.float32, bitcast=True)
-    elif stored.dtype == tl.float16:
+    elif stored.dtype == tl.float16 and extension is not None:
         whole = tl.load(extension + at, inside, other=0.0)
         value = tl.where(whole.to(tl.float16).to(tl.float32) == value, whole, value)
     return value
@@ -66,8 +66,12 @@ def store_master(
             bits += 0x8000
         tl.store(weight + at, (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
     elif weight.dtype.element_ty == tl.float16:
+        if extension is None:
+            bits = tl.where(value == value, value.to(tl.int32, bitcast=True), _NAN_BITS)
+            value = ((bits + (noise & 0x1FFF).to(tl.int32)) & -0x2000).to(tl.float32, bitcast=True)
+        else:
+            tl.store(extension + at, value, inside)
         tl.store(weight + at, value.to(tl.float16), inside)
-        tl.store(extension + at, value, inside)
     else:
         tl.store(weight + at, value, inside)
 

@@ -31,8 +31,18 @@ def noise_word(seed: tl.tensor, at: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _stream(seed: tl.tensor, mixer: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return _hash(noise_word(seed, at) ^ mixer.to(tl.uint32))
+
+
+@triton.jit
+def is_masked(seed: tl.tensor, mixer: tl.tensor, at: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    return (_hash(_stream(seed, mixer, at)) >> 8).to(tl.int32) < threshold
+
+
+@triton.jit
 def gaussian_at(seed: tl.tensor, mixer: tl.tensor, at: tl.tensor) -> tl.tensor:
-    word = _hash(noise_word(seed, at) ^ mixer.to(tl.uint32))
+    word = _stream(seed, mixer, at)
     bits = ((word >> 8) | 1).to(tl.float32).to(tl.int32, bitcast=True)
     f = ((bits & 0x7FFFFF) | 0x3F800000).to(tl.float32, bitcast=True) - 1
     log2 = (((((f * _L0 + _L1) * f + _L2) * f + _L3) * f + _L4) * f + _L5) * f

@@ -1,0 +1,105 @@
+"""What ZeroFlow and SAM cost beyond the passes that they must make."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+
+import shardwise as sw
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS
+from benchmarks.options import Options
+from benchmarks.outcome import skipped
+from benchmarks.report import Column, Result, Table, progress
+from benchmarks.rows.training_step import ADAMW, forward
+from benchmarks.suites.training_step import clock
+from shardwise.kernels.products import multiplies_bfloat16
+
+COLUMNS = [
+    Column("seconds", "Step, s", ".3f"),
+    Column("baseline_seconds", "Baseline, s", ".3f"),
+    Column("ratio", "Ratio"),
+]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Step = Callable[[], object]
+
+
+class Idle(nn.Module):
+    """A block of 4M bf16 weights that computes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2000, 2000, device=DEVICE).bfloat16())
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss + self.weight[0, 0]
+
+
+def zeroflow_alone(size: str) -> tuple[Step, Step]:
+    model = nn.Sequential(*(Idle() for _ in range(1 if size == "tiny" else 25)))
+    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model)
+
+    @torch.no_grad()
+    def in_place() -> None:
+        """Ahead, behind and back again. Its update would be a fourth draw, and is left out."""
+        for factor in (1e-3, -2e-3, 1e-3):
+            torch.manual_seed(0)
+            for param in model.parameters():
+                param.add_(torch.randn_like(param), alpha=factor)
+
+    return partial(optimizer.step, partial(model, torch.zeros((), device=DEVICE))), in_place
+
+
+def llama(size: str) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+    """In fp32 where bf16 is emulated, and so slow as to hide any overhead."""
+    model = JOBS[size].build_model(DEVICE)
+    model = model if multiplies_bfloat16(DEVICE) else model.float()
+    return model, partial(forward, model, JOBS[size].build_tokens(DEVICE))
+
+
+def zeroflow(size: str) -> tuple[Step, Step]:
+    model, loss = llama(size)
+    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model, rounding="stochastic")
+    return partial(optimizer.step, loss), torch.no_grad()(loss)
+
+
+def sam(size: str) -> tuple[Step, Step]:
+    model, loss = llama(size)
+    base = sw.AdamW(model.parameters(), **ADAMW, max_grad_norm=1.0, model=model)
+
+    def two_plain_steps() -> None:
+        for _ in range(2):
+            base.zero_grad()
+            base.step(lambda: loss().backward())
+
+    return partial(sw.SAM(base, model=model).step, lambda: loss().backward()), two_plain_steps
+
+
+ROWS = {
+    "shardwise-zeroflow-alone": zeroflow_alone,
+    "shardwise-zeroflow-step": zeroflow,
+    "shardwise-sam-step": sam,
+}
+
+
+def run(options: Options) -> Iterator[Table]:
+    rows = {}
+    for name in options.select(ROWS):
+        progress(f"perturbing {name} ...")
+        missing = skipped(("transformers",))
+        rows[name] = missing or run_isolated(options, measure, name, options.size, options.steps)
+        yield Table("perturbing", f"ZeroFlow and SAM: the {options.size} Llama.", COLUMNS, rows)
+
+
+def measure(name: str, size: str, rounds: int) -> Result:
+    def timed(step: Step) -> float:
+        start = clock()
+        step()
+        return clock() - start
+
+    steps = ROWS[name](size)
+    turns = [list(map(timed, steps)) for _ in range(rounds + 2)][2:]
+    own, other = map(statistics.median, zip(*turns, strict=True))
+    return {"seconds": own, "baseline_seconds": other, "ratio": own / other}

@@ -1,0 +1,39 @@
+"""16-bit weights with no extension, which keep their small updates by rounding at random."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from shardwise import kernels
+from shardwise.kernels import Descent
+from shardwise.kernels.noise import key_of, noise_seed
+from shardwise.optim.checks import require_choice
+from shardwise.schedule.rule import Chunk, Update
+
+Rounding = Literal["remainder", "stochastic"]
+
+
+def keeps_extension(rounding: Rounding) -> bool:
+    require_choice("rounding", rounding, ("remainder", "stochastic"))
+    return rounding == "remainder"
+
+
+def rounding_seed(update: Update, origin: int, *more: int | str) -> int:
+    key = key_of(update.options["seed"], update.memo.get("stream", 0), update.step, *more)
+    return noise_seed(key, origin)
+
+
+def apply_and_round(apply: Callable[[Chunk], None], chunk: Chunk) -> None:
+    """For an update whose kernel needs a master: lend it one."""
+    pairs = zip(chunk.weights, chunk.extensions, strict=True)
+    masters = [w.to(torch.float32) if extension is None else w for w, extension in pairs]
+    apply(replace(chunk, weights=masters))
+    descents = [
+        Descent(w.view(1, -1), None, m.view(1, -1), 0.0, -1.0, rounding_seed(u, at), u.guard)
+        for w, m, at, u in zip(chunk.weights, masters, chunk.origins, chunk.updates, strict=True)
+        if m is not w
+    ]
+    if descents:
+        kernels.backend_for(chunk.weights[0].device).descend(descents)

@@ -1,0 +1,53 @@
+"""Averaging a few numbers over the ranks that train a model together."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.parallel.collectives import world_size
+from shardwise.parallel.layout import is_dtensor
+
+# Sums of the squares of numbers below this are exact.
+_CHECKED_VALUES = 1 << 16
+
+
+def mean_over_ranks(
+    model: nn.Module, weighted: Sequence[tuple[Tensor, Tensor]], agreeing: Mapping[str, int]
+) -> list[float]:
+    """Each value's mean by its weights. Raises if one of `agreeing` differs between the ranks."""
+    groups, device = _groups_of(model)
+    device = device or weighted[0][0].device
+    values, weights = (
+        torch.stack([scalar.to(device, torch.float64) for scalar in column])
+        for column in zip(*weighted, strict=True)
+    )
+    marks = [value % _CHECKED_VALUES for value in agreeing.values()]
+    checks = values.new_tensor([1, *marks, *(mark**2 for mark in marks)])
+    # A rank with no weight may well have no loss.
+    sums = torch.cat([torch.where(weights == 0, 0, values * weights), weights, checks])
+    for group in groups:
+        dist.all_reduce(sums, group=group)
+    totals, weights, ranks, linear, squared = sums.cpu().split(
+        [len(values), len(values), 1, len(marks), len(marks)]
+    )
+    for name, differs in zip(agreeing, ranks * squared != linear**2, strict=True):
+        if differs:
+            raise ValueError(f"{name} must be the same on every rank")
+    means: list[float] = (totals / weights).tolist()
+    return means
+
+
+def _groups_of(model: nn.Module) -> tuple[list["dist.ProcessGroup | None"], torch.device | None]:
+    """Those of its mesh or its DDP wrapper, or else all ranks; and a device that they speak."""
+    if world_size() == 1:
+        return [], None
+    for param in model.parameters():
+        if is_dtensor(param):
+            return [*param.device_mesh.get_all_groups()], torch.device(
+                param.device_mesh.device_type
+            )
+    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    return [wrapper.process_group if wrapper else None], next(model.parameters()).device
