@@ -1,7 +1,7 @@
 """Raise a pretrained model's accuracy directly, though accuracy has no gradient.
 
-distilgpt2 is asked whether a review is positive or negative. It is tested on other things, and
-other words of praise and blame, than those it is trained on.
+distilgpt2 is asked whether a review is positive or negative, and at first always says positive.
+It is tested on other things, and other words of praise and blame, than those it is trained on.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def reviews(part: int) -> list[tuple[str, int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -52,11 +52,13 @@ def main() -> None:
         return (logits.argmax(dim=1).cpu() == torch.tensor(labels)).float().mean().item()
 
     train, test = reviews(0), reviews(1)
-    optimizer = sw.ZeroFlow(model.parameters(), lr=3e-5, model=model, zo_eps=2e-3, seed=args.seed)
+    optimizer = sw.ZeroFlow(
+        model.parameters(), lr=1e-3, model=model, method="zo_sgd_sign", zo_eps=4e-3, seed=args.seed
+    )
     draw = random.Random(args.seed)
     print(f"held-out accuracy before: {accuracy(test):.0%}")
     for _ in range(args.steps):
-        batch = draw.sample(train, 24)
+        batch = draw.sample(train, 16)
         optimizer.step(lambda batch=batch: -accuracy(batch))
     print(f"held-out accuracy after:  {accuracy(test):.0%}")
 
