@@ -1,5 +1,6 @@
 """ZeroFlow and SAM on several ranks, beyond the battery."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -33,8 +34,8 @@ def on_uneven_parts(cuts):
     """Plain replicas, of which one has no data."""
     model, optimizer = build(optimizer_class=sw.ZeroFlow, zo_eps=1e-2)
     batch = tokens(0).split(cuts)[dist.get_rank() if len(cuts) > 1 else 0]
-    optimizer.step(lambda: (model(batch), len(batch)))
-    return model.state_dict()
+    optimizer.step(lambda: (model(batch) if len(batch) else math.nan, len(batch)))
+    return dict(model.named_parameters())
 
 
 def test_losses_count_by_their_weights(ranks):

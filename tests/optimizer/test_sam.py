@@ -99,7 +99,25 @@ def test_a_gradient_that_is_not_finite_skips_the_step():
     )
     with pytest.warns(RuntimeWarning, match="skipped"):
         optimizer.step(lambda: model(torch.full((2,), math.nan)).backward())
+    assert optimizer.grad_norm.isnan()
     assert_identical(model.state_dict(), before)
+
+
+def test_the_second_pass_sees_the_shift_under_autocast():
+    model, losses = nn.Linear(4, 1), []
+    optimizer = sw.SAM(SGD(model.parameters()), model=model, rho=0.5)
+    with torch.autocast("cpu"):
+        optimizer.step(lambda: losses.append(model(torch.ones(4))) or losses[-1].backward())
+    assert (losses[1] - losses[0]).item() == pytest.approx(0.5 * math.sqrt(5), rel=0.05)
+
+
+def test_small_fp16_gradients_keep_to_the_adaptive_radius():
+    model, seen = nn.Linear(100, 1, bias=False).half(), []
+    nn.init.constant_(model.weight, 0.02)
+    optimizer = sw.SAM(SGD(model.parameters()), model=model, rho=1.0, adaptive=True)
+    x = torch.full((100,), 1e-6).half()
+    optimizer.step(lambda: seen.append(model.weight.mean().item()) or model(x).backward())
+    assert seen[1] == pytest.approx(0.022, rel=1e-2)
 
 
 def test_statistics_move_once_and_both_passes_drop_the_same():

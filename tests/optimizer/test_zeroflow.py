@@ -4,9 +4,11 @@ import copy
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import shardwise as sw
 from support.models import awkward, tokens
@@ -206,6 +208,39 @@ def test_a_compiled_model_is_perturbed_too():
             model(tokens(0))
         zeroflow(model, 1e-3).step(lambda model=model: model(tokens(0)))
     assert torch.equal(flat(compiled), flat(plain))
+
+
+def test_a_weight_that_a_hook_computes_is_perturbed_before_that():
+    model = nn.Sequential(prune.l1_unstructured(nn.Linear(4, 1, bias=False), "weight", 0))
+    losses = []
+    zeroflow(model, 0.1).step(
+        lambda: losses.append(model(torch.ones(4)).item()) or np.float32(losses[-1])
+    )
+    assert losses[0] != losses[1]
+
+
+def test_a_closure_may_catch_the_models_error():
+    model = nn.Sequential(nn.Linear(4, 1))
+    weight = model[0].weight
+
+    def closure():
+        with pytest.raises(RuntimeError):
+            model(torch.ones(3))
+        assert model[0].weight is weight
+        return model(torch.ones(4))
+
+    zeroflow(model, 0.1).step(closure)
+
+
+def test_forward_grad_gets_through_torchs_attention():
+    def moved(**keywords):
+        torch.manual_seed(0)
+        model, x = nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 3, 8)
+        before = flat(model)
+        zeroflow(model, 1.0, **keywords).step(lambda: model(x, x, x)[0].square().mean())
+        return flat(model) - before
+
+    assert relative_error(moved(method="forward_grad"), moved()) < 1e-2
 
 
 def test_weights_that_no_forward_saw_are_reported():

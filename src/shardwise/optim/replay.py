@@ -12,16 +12,15 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def mark_random_state() -> Callable[[], None]:
-    """Returns what rewinds the global generators to here, with that of the current GPU."""
+    """Returns what rewinds the global generators to here."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def rewind() -> None:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-        if on_gpu is not None:
-            torch.cuda.set_rng_state(on_gpu)
+        torch.cuda.set_rng_state_all(on_gpu)
 
     return rewind
 

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise import kernels
 from shardwise.kernels import Descent
@@ -37,7 +37,7 @@ class _AscentRule(Rule):
 
     def __init__(self, adaptive: bool) -> None:
         self.rho, self.adaptive = 0.0, adaptive
-        self.reweigh = torch.mul if adaptive else None
+        self.reweigh = _times_weight if adaptive else None
 
     def check(self, options: Options) -> None:
         """It has no options: the groups are the base optimizer's."""
@@ -63,6 +63,10 @@ class _AscentRule(Rule):
             tensors = weight.view(rows), None, direction.view(rows)
             descents.append(Descent(*tensors, 1.0, -chunk.grad_scale, noise_seed(key, at), None))
         kernels.backend_for(weights[0].device).descend(descents)
+
+
+def _times_weight(grad: Tensor, weight: Tensor) -> Tensor:
+    return grad * weight.float()  # fp16 would underflow
 
 
 def _restoring(update: Update) -> Update | None:
@@ -124,7 +128,7 @@ class SAM(torch.optim.Optimizer):
         self._rule.rho, rewind = float(self.rho), mark_random_state()
         try:
             loss = self._ascend(closure)
-            if self._ascent.grad_norm is None or not self._ascent.grad_norm.isfinite():
+            if self._was_skipped:
                 self.zero_grad()
                 return loss
             rewind()
@@ -136,6 +140,7 @@ class SAM(torch.optim.Optimizer):
         finally:
             with torch.no_grad():
                 self._ascent.revise(_restoring)
+            torch.clear_autocast_cache()
         self.base_optimizer.step()
         return loss
 
@@ -155,8 +160,20 @@ class SAM(torch.optim.Optimizer):
 
     def _run(self, closure: Callable[[], T]) -> T:
         self.zero_grad()
+        torch.clear_autocast_cache()  # of the weights as they were
         with torch.enable_grad():
             return closure()
+
+    @property
+    def _was_skipped(self) -> bool:
+        return self._ascent.grad_norm is not None and not self._ascent.grad_norm.isfinite()
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The base optimizer's, unless the first pass's was not finite."""
+        return getattr(
+            self._ascent if self._was_skipped else self.base_optimizer, "grad_norm", None
+        )
 
     def memory(self) -> dict[str, int]:
         """The bytes on each tier of the saved weights, and of a shardwise optimizer's state."""

@@ -2,9 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, Literal, Unpack, get_args
 
 import torch
@@ -40,6 +42,7 @@ class _Passes:
     def __init__(self, model: nn.Module, updates: Mapping[int, Update], closure: Closure) -> None:
         self.substitutes = Substitutes(model, updates)
         self._model, self._updates, self._closure = model, updates, closure
+        self._weight: Tensor | None = None
         self._rewind = mark_random_state()
 
     def run(self, change: _Change | None) -> tuple[Tensor, Tensor]:
@@ -51,7 +54,13 @@ class _Passes:
         with self.substitutes.using(change and substitute):
             result = self._closure()
         loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, 1)
-        return _as_scalar(loss), _as_scalar(weight)
+        self._weight = _as_scalar(weight)
+        return _as_scalar(loss), self._weight
+
+    @property
+    def unseen(self) -> set[int]:
+        """A rank with no data need not call the model."""
+        return self.substitutes.unseen if self.substitutes.unseen and self._weight else set()
 
     def mean(self, losses: Sequence[tuple[Tensor, Tensor]]) -> list[float]:
         seeds = key_of(*{update.options["seed"]: None for update in self._updates.values()})
@@ -59,8 +68,8 @@ class _Passes:
 
 
 def _as_scalar(value: object) -> Tensor:
-    if isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    if isinstance(value, Real):
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
     if not (isinstance(value, Tensor) and value.numel() == 1):
         raise TypeError(f"the closure must return a loss, or a loss and its weight, not {value!r}")
     return value.reshape(())
@@ -169,7 +178,7 @@ class ZeroFlow(Optimizer):
         passes = _Passes(model, scheduler.upcoming(), closure)
         with torch.no_grad(), evaluating(model), scheduler.probing(), passes.substitutes.hooked():
             loss, slopes = self._measure(passes)
-            self._report_unseen(passes.substitutes.unseen)
+            self._report_unseen(passes.unseen)
             if not all(map(math.isfinite, (loss, *slopes))):
                 message = "a loss is not finite, so this step was skipped"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -226,11 +235,24 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
         raise ValueError(f"ZeroFlow has no backward and no gradients, so it cannot take {name}")
 
 
+@contextmanager
+def _unfused_attention() -> Iterator[None]:
+    """The fused kernels have no forward-mode derivative."""
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
 def _differentiate(passes: _Passes, query: int) -> list[tuple[Tensor, Tensor]]:
-    # The fused attention kernels have no forward-mode derivative.
-    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+    with forward_ad.dual_level(), _unfused_attention():
         dual, weight = passes.run(partial(_with_tangent, query))
         loss, slope = forward_ad.unpack_dual(dual)
+    if slope is None and not weight:
+        slope = loss
     if slope is None:
         raise RuntimeError("forward_grad needs a loss that has a derivative; for others use zo_sgd")
     return [(loss, weight), (slope, weight)]

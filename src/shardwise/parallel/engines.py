@@ -19,7 +19,7 @@ from shardwise.parallel.layout import Sharding, is_dtensor, split_state_of
 from shardwise.parallel.meta import note_unset_buffers
 from shardwise.parallel.ranks import on_every_rank, side_group
 from shardwise.parallel.residence import Residence
-from shardwise.parallel.structure import usual_blocks
+from shardwise.parallel.structure import find_blocks
 from shardwise.storage.policy import TIERS
 
 if TYPE_CHECKING:
@@ -165,7 +165,10 @@ def _complete(mesh: "DeviceMesh | None", device: torch.device) -> "DeviceMesh":
 
 def _choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
     if blocks is None:
-        return usual_blocks(model)
+        found = find_blocks(model)
+        if not found and isinstance(model, nn.Sequential):
+            found = [child for child in model.children() if list(child.parameters())]
+        return found
     inside = list(model.modules())[1:]
     chosen = []
     for block in [blocks] if isinstance(blocks, type) else blocks:

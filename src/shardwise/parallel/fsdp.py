@@ -88,7 +88,7 @@ def _average_scalars(model: nn.Module, mesh: "DeviceMesh") -> None:
     def hook_again(*_: object) -> None:
         while handles:
             handles.pop().remove()
-        scalars = (owner.get_parameter(name) for owner, name in owners)
+        scalars = (getattr(owner, name) for owner, name in owners)
         handles.extend(s.register_hook(partial(_average, mesh)) for s in scalars if s.requires_grad)
 
     owners = [(model.get_submodule(p.rpartition(".")[0]), p.rpartition(".")[2]) for p in places]

@@ -223,3 +223,17 @@ def reset_after_error(model: nn.Module) -> None:
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
     """The module's own table, which takes any tensor in a parameter's place."""
     return module._parameters
+
+
+def register_early_pre_hook(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """After the hooks that gather or wait for weights, but before any that computes from them."""
+    hooks = module._forward_pre_hooks
+    later: list[int] = []
+    for key, other in hooks.items():
+        home = getattr(other, "__module__", None) or ""
+        is_ahead = home.startswith(("torch.distributed.", "shardwise.schedule."))
+        later = [] if is_ahead else [*later, key]
+    handle = module.register_forward_pre_hook(hook)
+    for key in later:
+        hooks[key] = hooks.pop(key)
+    return handle

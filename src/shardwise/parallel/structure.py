@@ -84,11 +84,3 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
             yield from search(child, in_list or isinstance(module, nn.ModuleList))
 
     return list(dict.fromkeys(search(model, False)))
-
-
-def usual_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those, or if there are none the children of a `Sequential` model."""
-    found, inner = find_blocks(model), unwrap(model)
-    if not found and isinstance(inner, nn.Sequential):
-        return [child for child in inner.children() if list(child.parameters())]
-    return found

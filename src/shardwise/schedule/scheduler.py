@@ -8,13 +8,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.kernels.threads import THREAD_PREFIX
 from shardwise.parallel.fsdp import drop_stale_copies
 from shardwise.parallel.structure import unwrap
 from shardwise.schedule import phases, slots
@@ -25,10 +23,12 @@ from shardwise.schedule.gates import Gates
 from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.intake import Intake, evict_intakes
 from shardwise.schedule.job import Job
+from shardwise.schedule.options import first_change, read_options
 from shardwise.schedule.preparation import Preparation
 from shardwise.schedule.rule import NO_MEMO, Needs, Options, Rule, Update
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.sharing import Sharing
+from shardwise.schedule.shutdown import shut_down
 from shardwise.schedule.slots import Slot
 
 # How many chunks of gradients may wait on the device to be offloaded before backward pauses.
@@ -71,7 +71,7 @@ class Scheduler:
         self._offloading: deque[Job] = deque()
         self._early = EarlyUpdates(rule)
 
-        weakref.finalize(self, _shut_down, self._binding, self._sharing, self._hooks, os.getpid())
+        weakref.finalize(self, shut_down, self._binding, self._sharing, self._hooks, os.getpid())
 
     @property
     def slots(self) -> dict[int, Slot]:
@@ -123,7 +123,7 @@ class Scheduler:
         self._sharing.wait()
         self._failure.check()
         options = self._read_options()
-        changed = self._describe_change(options)
+        changed = first_change(self._early.options, options)
         batch = self._collect([*self._early.options, *options[len(self._early.options) :]])
         if only_if_nonzero and not self.is_mid_step and phases.measure_norm(batch) == 0:
             self.drop_offloaded_gradients()
@@ -271,15 +271,7 @@ class Scheduler:
             self._hooks.append(unwrap(self.model).register_state_dict_pre_hook(refuse))
 
     def _read_options(self) -> list[Options]:
-        """A copy, because the user may change a group while its update is still running."""
-        return [{name: _plain(g[name]) for name in self.option_names} for g in self._groups()]
-
-    def _describe_change(self, options: Sequence[Options]) -> str | None:
-        for index, (old, new) in enumerate(zip(self._early.options, options, strict=False)):
-            for name in self.option_names:
-                if old[name] != new[name]:
-                    return f"param_groups[{index}][{name!r}]"
-        return None
+        return read_options(self._groups(), self.option_names)
 
     def _collect(self, options: Sequence[Options]) -> Batch:
         """The gradients that backward left in `.grad` or on the host. Bad ones change nothing."""
@@ -404,30 +396,3 @@ class Scheduler:
             self._failure.record(error)
             self._failure.reported = True
             raise
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value.item() if hasattr(value, "item") else value
-
-
-def _shut_down(binding: Binding, sharing: Sharing, hooks: list[RemovableHandle], pid: int) -> None:
-    """When the optimizer is collected, or at exit: finish pending work and stop the threads."""
-
-    def finish() -> None:
-        sharing.close()
-        for pipeline in binding.pipelines.values():
-            pipeline.close()
-        for hook in hooks:
-            hook.remove()
-        if not binding.failure.reported:
-            binding.failure.check()
-
-    if os.getpid() != pid:  # a forked child has none of the threads
-        return
-    if threading.current_thread().name.startswith(THREAD_PREFIX):
-        # The garbage collector ran on a worker, which cannot wait for itself.
-        threading.Thread(target=finish).start()
-    else:
-        finish()

@@ -14,15 +14,22 @@ from torch import Tensor, nn
 from shardwise.parallel.ddp import forward_only
 from shardwise.parallel.internals import (
     parameters_by_name,
+    register_early_pre_hook,
     reset_after_error,
     shards_behind_gathered,
 )
 from shardwise.parallel.layout import is_dtensor
-from shardwise.parallel.structure import usual_blocks
+from shardwise.parallel.structure import find_blocks
 
 #: From a parameter's `id` and its whole value, what stands in for it.
 Substitute = Callable[[int, Tensor], Tensor]
 _Use = tuple[nn.Module, str]  # a tied parameter has several
+
+
+def _sequence_elements(model: nn.Module) -> list[nn.Module]:
+    return [
+        child for module in model.modules() if isinstance(module, nn.Sequential) for child in module
+    ]
 
 
 class Substitutes:
@@ -34,7 +41,10 @@ class Substitutes:
         self._replaced_by: dict[nn.Module, list[_Use]] = {}
         self.unseen = set(param_ids)  # that no module has run on
 
-        blocks, shards = set(usual_blocks(model)), shards_behind_gathered(model)
+        blocks, shards = (
+            set(find_blocks(model) or _sequence_elements(model)),
+            shards_behind_gathered(model),
+        )
 
         def survey(module: nn.Module) -> dict[_Use, int]:
             own = {n: id(shards.get(id(p), p)) for n, p in parameters_by_name(module).items()}
@@ -55,8 +65,10 @@ class Substitutes:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in filter(self._uses.get, self._uses):
-                stack.enter_context(module.register_forward_pre_hook(self._enter))
-                stack.enter_context(module.register_forward_hook(self._leave, prepend=True))
+                stack.enter_context(register_early_pre_hook(module, self._enter))
+                stack.enter_context(
+                    module.register_forward_hook(self._leave, prepend=True, always_call=True)
+                )
             yield
 
     @contextmanager
@@ -66,12 +78,16 @@ class Substitutes:
         try:
             yield
         except BaseException:
-            for module in list(self._replaced_by):
-                self._leave(module)
+            self._leave_all()
             reset_after_error(self._model)
             raise
         finally:
+            self._leave_all()
             self._substitute = None
+
+    def _leave_all(self) -> None:
+        for module in list(self._replaced_by):
+            self._leave(module)
 
     def _enter(self, module: nn.Module, *_: object) -> None:
         if self._substitute is None:
@@ -82,7 +98,8 @@ class Substitutes:
             # A shard is gathered by some module further in.
             if use not in self._originals and not is_dtensor(original := parameters[name]):
                 if key not in made:
-                    made[key] = self._substitute(key, original.detach())
+                    with torch.cuda.device_of(original):
+                        made[key] = self._substitute(key, original.detach())
                 self._replaced_by.setdefault(module, []).append(use)
                 self._originals[use], parameters[name] = original, made[key]
         self.unseen.difference_update(made)
