@@ -34,8 +34,8 @@ def ours(optimizer_class: type, **options: Any) -> Row:
 def low_rank_rows(name: str, pair: Pair) -> dict[str, Row]:
     pair = pair.at_most(**LOW_RANK)
     rows = {
-        name: ours(pair.ours, **pair.options, rounding="remainder"),
-        f"{name}-stochastic": ours(pair.ours, **pair.options, rounding="stochastic"),
+        name: ours(pair.ours, **pair.options),
+        f"{name}-remainder": ours(pair.ours, **pair.options, rounding="remainder"),
         f"{name}-peer": Row(lambda model, **k: pair.peer_for(model, MAX_GRAD_NORM, **k), (), True),
     }
     return {key: row._replace(lrs=(1e-3, 3e-4, 1e-4)) for key, row in rows.items()}

@@ -122,7 +122,7 @@ def low_rank_rows(name: str) -> dict[str, Row]:
         optimizer = pair_for(model).peer_for(model, MAX_GRAD_NORM, **ADAMW)
         return plain_loop(model, tokens, optimizer.step)
 
-    layerwise = {"overlap": "backward", "rounding": "stochastic", "precision": "compact"}
+    layerwise = {"overlap": "backward", "precision": "compact"}
     return {
         f"shardwise-{name}": shardwise_row("device", optimizer_class=ours),
         f"shardwise-{name}-layerwise": shardwise_row("device", optimizer_class=ours, **layerwise),
@@ -131,7 +131,7 @@ def low_rank_rows(name: str) -> dict[str, Row]:
 
 
 def zeroflow_loop(model: Module, tokens: Tensor) -> Loop:
-    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model, rounding="stochastic")
+    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model)
     return Loop(partial(optimizer.step, partial(forward, model, tokens)))
 
 

@@ -61,7 +61,7 @@ def llama(size: str) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
 
 def zeroflow(size: str) -> tuple[Step, Step]:
     model, loss = llama(size)
-    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model, rounding="stochastic")
+    optimizer = sw.ZeroFlow(model.parameters(), 1e-6, model=model)
     return partial(optimizer.step, loss), torch.no_grad()(loss)
 
 

@@ -33,8 +33,8 @@ OPTIMIZERS = {
     # The checkpoints below fall in the middle of windows, and before and after selections.
     "zenflow": Entry(partial(sw.ZenFlow, update_interval=3, select_interval=5)),
     # And before and after new projections.
-    "apollo": Entry(partial(sw.Apollo, rank=8, update_proj_gap=3)),
-    "apollo mini": Entry(partial(sw.ApolloMini, update_proj_gap=3, rounding="stochastic")),
+    "apollo": Entry(partial(sw.Apollo, rank=8, update_proj_gap=3, rounding="remainder")),
+    "apollo mini": Entry(partial(sw.ApolloMini, update_proj_gap=3)),
     "galore": Entry(partial(sw.GaLore, rank=4, update_proj_gap=3)),
     # A slope is the difference of two fp32 losses, and so has fewer digits.
     "zeroflow": Entry(

@@ -85,7 +85,7 @@ def test_autocast_does_not_reach_an_update_that_starts_in_backward():
 
 def test_with_nothing_to_project_it_is_adamw_and_says_so():
     with pytest.warns(UserWarning, match="projects no matrix"):
-        actual = run(torch.bfloat16, optimizer_class=sw.Apollo)
+        actual = run(torch.bfloat16, optimizer_class=sw.Apollo, rounding="remainder")
     expected = run(torch.bfloat16)
     assert_identical(actual["model"], expected["model"])
     assert_identical(actual["optimizer"]["state"], expected["optimizer"]["state"])
@@ -187,7 +187,7 @@ def test_a_state_dict_resumes_with_weights_only_and_without_names(make):
 
 def test_a_checkpoint_moves_between_roundings_and_precisions_but_not_ranks(tmp_path):
     common = {"optimizer_class": sw.GaLore, "rank": 32, "target_modules": ["tall", "wide"]}
-    first = build(torch.bfloat16, **common)
+    first = build(torch.bfloat16, rounding="remainder", **common)
     train(*first, range(2))
     sw.save(tmp_path, *first)
     second = build(

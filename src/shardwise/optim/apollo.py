@@ -149,7 +149,7 @@ class Apollo(LowRankOptimizer):
         disable_nl: bool = False,
         target_modules: str | Sequence[str] | None = None,
         svd: Svd = "randomized",
-        rounding: Rounding = "remainder",
+        rounding: Rounding = "stochastic",
         seed: int = 0,
         **common: Unpack[CommonKeywords],
     ) -> None:

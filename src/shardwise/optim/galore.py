@@ -100,7 +100,7 @@ class GaLore(LowRankOptimizer):
         proj_type: Literal["std", "reverse_std", "left", "right", "full"] = "std",
         target_modules: str | Sequence[str] | None = None,
         svd: Svd = "randomized",
-        rounding: Rounding = "remainder",
+        rounding: Rounding = "stochastic",
         seed: int = 0,
         **common: Unpack[CommonKeywords],
     ) -> None:

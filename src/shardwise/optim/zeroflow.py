@@ -105,7 +105,7 @@ class ZeroFlow(Optimizer):
         perturbation_mode: On both sides ("two_side"), or on one and at the weights ("one_side").
         gradient_sparsity: The share of each z that is zero; or such shares by parameter name.
         rounding: How 16-bit weights keep small updates: by a "remainder", or at no cost in memory
-            by "stochastic" rounding. The default is the first, except to conserve.
+            by "stochastic" rounding.
         seed: Of the directions. It must be the same on every rank.
 
     Of `Optimizer`'s keywords, it takes `storage` and `overlap="forward"`.
@@ -124,7 +124,7 @@ class ZeroFlow(Optimizer):
         zo_eps: float = 1e-3,
         perturbation_mode: Literal["two_side", "one_side"] = "two_side",
         gradient_sparsity: float | Mapping[str, float] = 0.0,
-        rounding: Rounding | None = None,
+        rounding: Rounding = "stochastic",
         seed: int = 0,
         **common: Unpack[CommonKeywords],
     ) -> None:
@@ -135,17 +135,14 @@ class ZeroFlow(Optimizer):
         if not zo_eps:
             raise ValueError("zo_eps must be above 0")
         _check_keywords(dict(common))
-        conserves = method == "zo_sgd_conserve"
-        if conserves and rounding == "remainder":
+        if method == "zo_sgd_conserve" and rounding == "remainder":
             raise ValueError(
                 "zo_sgd_conserve must try the very weights that it would keep, and a forward "
                 "cannot see a remainder: use rounding='stochastic'"
             )
         rule = ZerothOrderRule(
             is_adam="adam" in method,
-            keeps_extension=keeps_extension(
-                rounding or ("stochastic" if conserves else "remainder")
-            ),
+            keeps_extension=keeps_extension(rounding),
             sparsity=gradient_sparsity,
         )
         self.method, self.q, self.zo_eps, self.perturbation_mode = (
