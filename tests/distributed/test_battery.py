@@ -78,7 +78,7 @@ def one_plain_process(optimizer):
 
 @pytest.mark.parametrize(
     ("optimizer", "size", "stage"),
-    [*sampled(LAYOUTS, 3), *sampled([(8, 3), (8, 1)], len(OPTIMIZERS))],
+    [*sampled(LAYOUTS, 5), *sampled([(8, 3), (8, 1)], len(OPTIMIZERS))],
 )
 def test_every_stage_and_world_size_follows_one_plain_process(ranks, optimizer, size, stage):
     results, expected = ranks(size, ten_steps, optimizer, stage), one_plain_process(optimizer)
@@ -137,7 +137,7 @@ def resume_in_place(optimizer, stage, path):
     assert_identical(sw.full_state_dict(*second), sw.full_state_dict(*first))
 
 
-@pytest.mark.parametrize(("optimizer", "stage"), sampled([(stage,) for stage in STAGES], 3))
+@pytest.mark.parametrize(("optimizer", "stage"), sampled([(stage,) for stage in STAGES], 4))
 def test_a_resumed_run_is_bit_identical(ranks, tmp_path, optimizer, stage):
     ranks(3, resume_in_place, optimizer, stage, tmp_path)
 

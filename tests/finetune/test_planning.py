@@ -77,7 +77,7 @@ def test_the_command_that_plan_prints_runs_as_planned(
     finetune, model_dir, data_file, tmp_path, capsys
 ):
     flags = ["--seq-len=16", "--batch-size=4", "--host-budget=64KiB", f"--offload-dir={tmp_path}"]
-    assert main(["plan", "--json", f"--model={model_dir}", *flags]) == 0
+    assert main(["plan", "--json", "--optimizer=adamw", f"--model={model_dir}", *flags]) == 0
     planned = json.loads(capsys.readouterr().out)["recommended"]
     blanks = {"FILE": str(data_file), "DIR": str(tmp_path / "out")}
     _, *arguments = (blanks.get(word, word) for word in shlex.split(planned["command"]))

@@ -218,7 +218,7 @@ def test_bytes_a_parameter(dtype, offload_grads, size):
     extents = [
         e for slot in optimizer.update_scheduler.slots.values() for e in slot.extents.values()
     ]
-    assert sum(arena.bytes.numel() for arena in {e.arena for e in extents}) < 1.01 * size * count
+    assert sum(arena.bytes.numel() for arena in {e.home for e in extents}) < 1.01 * size * count
 
 
 def test_the_device_budget_goes_to_what_the_forward_needs_first(device):

@@ -43,7 +43,8 @@ def command(configs, capsys):
 
 @pytest.fixture
 def plan(command):
-    def run(model, gpu, host, flags="--optimizer adamw"):
+    def run(model, gpu, host, flags=""):
+        flags += "" if "--optimizer" in flags else " --optimizer adamw"
         status, output, errors = command(
             model, f"--json --gpu-memory {gpu} --host-memory {host} {flags}"
         )

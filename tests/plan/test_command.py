@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from shardwise.plan import machine
+from shardwise.plan.optimizers import OPTIMIZERS
 
 GB = 10**9
 SEVEN_BILLION = 6_738_415_616
@@ -111,20 +112,21 @@ def test_the_table_is_80_columns_and_warns_of_wear(command, plan):
     status, output, _ = command("13b", "--gpu-memory 24GB --host-memory 16GB --gpus 2")
     assert status == 0
     assert max(len(line) for line in output.splitlines() if "--model" not in line) <= 80
+    assert all(f" {name} " in output for name in OPTIMIZERS)
     assert "GiB to disk every step" in " ".join(output.split())
     shown = shlex.split(output[output.index("torchrun") :].replace("\\\n", ""))
     assert shown == shlex.split(plan("13b", "24GB", "16GB", "--gpus 2")["recommended"]["command"])
 
 
 def test_says_so_when_nothing_fits(command):
-    _, output, _ = command("7b", "--gpu-memory 1GB --host-memory 48GB")
+    _, output, _ = command("7b", "--gpu-memory 1GB --host-memory 48GB --optimizer adamw")
     assert "no fit" in output
     assert "finetune" not in output
 
 
 def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "available_host_bytes", lambda: 2**40)
-    _, output, _ = command("3b", f"--gpus 0 --offload-dir {tmp_path / 'new'}")
+    _, output, _ = command("3b", f"--optimizer adamw --gpus 0 --offload-dir {tmp_path / 'new'}")
     assert "1.0 TiB of host memory" in " ".join(output.split())
     assert not (tmp_path / "new").exists()
 
