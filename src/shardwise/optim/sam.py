@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -49,7 +48,7 @@ class _AscentRule(Rule):
         return self.rho / (norm + _NORM_EPS)
 
     def apply(self, chunk: Chunk) -> None:
-        weights, saved = list(chunk.weights), list(chunk.state["saved"])
+        weights, saved = chunk.weights, chunk.state["saved"]
         if not chunk.updates[0].step:
             for weight, copy in zip(weights, saved, strict=True):
                 weight.copy_(copy)
@@ -148,11 +147,12 @@ class SAM(torch.optim.Optimizer):
         base, ascent = self.base_optimizer, self._ascent
         ascent.bind()
         ascent.drop_offloaded_gradients()
-        is_ours = isinstance(base, Optimizer)
-        with base.update_scheduler.yielding_to(ascent) if is_ours else nullcontext():  # type: ignore[attr-defined]
-            loss = self._run(closure)
         if isinstance(base, Optimizer):
+            with base.update_scheduler.yielding_to(ascent):
+                loss = self._run(closure)
             base.synchronize()
+        else:
+            loss = self._run(closure)
         ascent.bind()
         with torch.no_grad():
             ascent.step()

@@ -70,14 +70,15 @@ def descend(
     source: Tensor, target: Tensor, update: Update, extension: Tensor | None = None, origin: int = 0
 ) -> Tensor:
     """Write to `target` what a step of SGD makes of `source`."""
-    lr, moves = update.options["lr"], []
+    if not (lr := update.options["lr"]):
+        return source
+    moves = []
     for query, factor in enumerate(update.plan):
         move = along(target if query else source, target, update, query, -lr * factor, origin)
         decay = 1.0 if query else 1 - lr * update.options["weight_decay"]
         moves.append(move._replace(extension=extension, decay=decay))
-    if lr:
-        kernels.backend_for(target.device).perturb(moves)
-    return target if lr else source
+    kernels.backend_for(target.device).perturb(moves)
+    return target
 
 
 def estimate(like: Tensor, update: Update, origin: int = 0) -> Tensor:
