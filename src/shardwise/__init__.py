@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardwise.checkpoint.errors import CheckpointError
+    from shardwise import checkpoint
     from shardwise.checkpoint.exporting import export
     from shardwise.checkpoint.gather import full_state_dict
     from shardwise.checkpoint.loading import load
     from shardwise.checkpoint.saving import save
+    from shardwise.formats.errors import CheckpointError
     from shardwise.optim.adamw import AdamW
     from shardwise.optim.apollo import Apollo, ApolloMini
     from shardwise.optim.galore import GaLore
@@ -28,6 +29,7 @@ __all__ = [
     "Storage",
     "ZenFlow",
     "ZeroFlow",
+    "checkpoint",
     "export",
     "full_state_dict",
     "load",
@@ -40,7 +42,7 @@ _HOMES = {
     "AdamW": "optim.adamw",
     "Apollo": "optim.apollo",
     "ApolloMini": "optim.apollo",
-    "CheckpointError": "checkpoint.errors",
+    "CheckpointError": "formats.errors",
     "GaLore": "optim.galore",
     "SAM": "optim.sam",
     "Storage": "storage.policy",
@@ -55,6 +57,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "checkpoint":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -184,8 +184,8 @@ def test_code_in_the_metadata_never_runs(plain, tmp_path, trap):
 
 
 def test_code_in_a_record_never_runs(plain, tmp_path):
-    error = refuse(plain(note=Trap(tmp_path / "sprung")), awkward(), None)
-    assert re.search(r"\(note\).*mkdir", error)
+    extra = sw.load(plain(note=Trap(tmp_path / "sprung")), awkward())
+    assert extra["note"] == {"__inert__": "posix.mkdir", "arguments": (str(tmp_path / "sprung"),)}
     assert not (tmp_path / "sprung").exists()
 
 

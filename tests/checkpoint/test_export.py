@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwise as sw
-from shardwise.checkpoint import plan, safetensors_writer
+from shardwise.checkpoint import plan
+from shardwise.formats import safetensors_writer
 from support.engines import slow_lanes
 from support.models import awkward
 from support.training import assert_identical, build, train

@@ -88,12 +88,12 @@ def index_of(name):
 FAULTS = {
     "model.safetensors is truncated: it has": lambda f: f.write_bytes(f.read_bytes()[:-1]),
     "is not a safetensors file": lambda f: f.write_text("version https://git-lfs.github.com/spec"),
-    "model.safetensors is damaged": lambda f: f.write_bytes(b""),
+    "model.safetensors is truncated": lambda f: f.write_bytes(b""),
     "it lacks model.norm.weight": edit(lambda t: t.pop("model.norm.weight")),
     "this one has no score.weight": edit(lambda t: t.update({"score.weight": torch.ones(1)})),
     "has shape (3,) there": edit(lambda t: t.update({"model.norm.weight": torch.ones(3)})),
     "tied in this model": edit(lambda t: t.update({"lm_head.weight": torch.ones(37, 16)})),
-    "gone.safetensors: No such file": index_of("gone.safetensors"),
+    "gone.safetensors is missing": index_of("gone.safetensors"),
     "points outside its folder": index_of("../model.safetensors"),
 }
 

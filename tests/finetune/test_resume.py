@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 
@@ -42,6 +43,34 @@ def test_a_resumed_run_is_bit_identical(finetune, dropout_model, flags):
         for key in ("train_losses", "held_out_loss_before", "held_out_loss_after"):
             assert resumed.summary[key] == whole.summary[key]
         torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("to", ["deepspeed", "torch", "safetensors"])
+def test_resumes_its_own_run_from_any_format(finetune, tmp_path, to):
+    whole = finetune(save_every=2)
+    sw.checkpoint.convert(whole.out / "checkpoints/step-2", tmp_path / "moved", to)
+    resumed = finetune("--resume", str(tmp_path / "moved"))
+    assert resumed.summary["train_losses"] == whole.summary["train_losses"]
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+
+
+def test_takes_over_another_programs_run(finetune, model_dir, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(model_dir)
+    optimizer = torch.optim.AdamW(model.named_parameters(), betas=(0.8, 0.9))
+    for _ in range(3):
+        model(tokens := torch.arange(9)[None], labels=tokens).loss.backward()
+        optimizer.step()
+    torch.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, tmp_path / "run.pt")
+    sw.checkpoint.convert(tmp_path / "run.pt", out := tmp_path / "out", "deepspeed", world_size=3)
+    assert "is at step 3" in finetune("--resume", out=out, steps=3).error
+    resumed = finetune("--resume", out=out, steps=4, save_every=1, lr=1e-30, max_grad_norm=1e-30)
+    assert len(resumed.summary["train_losses"]) == 1
+    sw.checkpoint.convert(out / "checkpoints/step-4", tmp_path / "after.pt", "torch")
+    after = torch.load(tmp_path / "after.pt")
+    for name, param in model.named_parameters():
+        assert torch.equal(after["model"][name], param)
+        moment = after["optimizer"]["state"][name]["exp_avg"]
+        torch.testing.assert_close(moment, 0.8 * optimizer.state[param]["exp_avg"])
 
 
 def test_dropout_is_on_and_new_at_every_step(finetune, dropout_model, tmp_path):
@@ -84,7 +113,7 @@ def test_nothing_to_resume_from(finetune, tmp_path):
     assert "no finished checkpoint" in finetune("--resume").error
     assert "only one" in finetune("--resume", resume_from=tmp_path).error
     sw.save(tmp_path / "foreign", torch.nn.Linear(1, 1))
-    assert "not written by shardwise finetune" in finetune(resume_from=tmp_path / "foreign").error
+    assert "has no optimizer state" in finetune(resume_from=tmp_path / "foreign").error
 
 
 def test_an_unfinished_checkpoint_is_ignored_and_tidied(finetune, unfinished):

@@ -9,12 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.checkpoint.errors import CheckpointError, blaming
-from shardwise.checkpoint.folder import sync_folder
 from shardwise.checkpoint.gather import stream_to_first_rank
-from shardwise.checkpoint.live import Picture, dotted, picture_to_save
+from shardwise.checkpoint.live import Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
-from shardwise.checkpoint.safetensors_writer import INDEX, SafetensorsWriter
+from shardwise.checkpoint.tensors import bytes_of, file_dtype
+from shardwise.formats.boxes import Box
+from shardwise.formats.dcp.folder import sync_folder
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.safetensors_writer import INDEX, lay_out
+from shardwise.formats.values import dotted
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
 from shardwise.parallel.structure import unwrap
 
@@ -36,24 +39,31 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
         raise CheckpointError(f"{dotted(next(iter(picture.values)))} is not a tensor; use save()")
     assignments = assign(on_every_rank(lambda: holdings(picture), CheckpointError))
     names = _names_to_write(unwrap(model), picture)
-    writers: list[SafetensorsWriter] = []
+    places: dict[str, tuple[Path, int]] = {}
 
     def start() -> None:
         with blaming(f"cannot export to {folder}"):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             described = {
-                name: (part.shape, part.dtype)
+                name: (part.shape, file_dtype(part.dtype))
                 for part in assignments
                 for name in names[part.address[1]]
             }
-            writers.append(SafetensorsWriter(staging, described))
+            files, index = lay_out(described)
+            for file, (header, starts) in files.items():
+                (staging / file).write_bytes(header)
+                places.update({name: (staging / file, at) for name, at in starts.items()})
+            if index:
+                (staging / INDEX).write_bytes(index)
             _write_configs(unwrap(model), staging)
 
     def write(assignment: Assignment, values: Tensor) -> None:
-        with blaming(f"cannot export to {folder}"):
-            for name in names[assignment.address[1]]:
-                writers[0].write(name, assignment.box, values)
+        skipped = assignment.box.start_in(Box.whole(assignment.shape)) * values.element_size()
+        for file, start in map(places.__getitem__, names[assignment.address[1]]):
+            with blaming(f"cannot export to {folder}"), file.open("r+b") as opened:
+                opened.seek(start + skipped)
+                opened.write(bytes_of(values).data)
 
     try:
         on_first_rank(start, CheckpointError)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.live import Address, dotted
-from shardwise.checkpoint.stored import Stored
-from shardwise.checkpoint.unpickle import read_value
+from shardwise.checkpoint.tensors import load_plain, to_torch
+from shardwise.formats.contents import Contents
+from shardwise.formats.errors import blaming
+from shardwise.formats.values import Address, dotted
 from shardwise.parallel.layout import is_dtensor
 
 EXTRA = "extra"
@@ -24,7 +25,7 @@ def as_loaded(address: Address, value: Any) -> Any:
     file = io.BytesIO()
     try:
         torch.save(value, file)
-        return read_value(file.getvalue())
+        return load_plain(file.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise TypeError(
             f"{dotted(address)} cannot go in a checkpoint, which takes only tensors, numbers, "
@@ -63,20 +64,20 @@ def extra_entries(by_rank: Sequence[dict[str, Any]]) -> dict[Address, Any]:
     return entries
 
 
-def read_extra(stored: Stored, others: Sequence[Address], rank: int, ranks: int) -> dict[str, Any]:
-    """`others` are the entries of neither model nor optimizer: in plain torch's, they all count."""
-    tree: dict[str, Any] = stored.read_tree(others, 0)
-    if stored.manifest is None:
-        return tree[EXTRA] if tree.keys() == {EXTRA} and isinstance(tree[EXTRA], dict) else tree
-    by_rank = tree.get(_BY_RANK, {})
-    if by_rank and ranks != stored.manifest.world_size:
+def read_extra(contents: Contents, rank: int, ranks: int) -> dict[str, Any]:
+    by_rank = contents.extra_by_rank
+    if by_rank and ranks != contents.world_size:
         keys = sorted({key for extra in by_rank.values() for key in extra})
         warnings.warn(
-            f"extra {keys} differed between the {stored.manifest.world_size} ranks that saved "
-            f"{stored.folder}, and there are now {ranks}: each gets its own, or else rank 0's",
+            f"extra {keys} differed between the {contents.world_size} ranks that saved "
+            f"{contents.path}, and there are now {ranks}: each gets its own, or else rank 0's",
             stacklevel=2,
         )
-    return {**tree.get(EXTRA, {}), **by_rank.get(str(rank), {})}
+    extra = {}
+    for key, value in (contents.extra | by_rank.get(str(rank), {})).items():
+        with blaming(f"{contents.path} ({EXTRA}.{key})"):
+            extra[key] = to_torch(value)
+    return extra
 
 
 def _equal(a: Any, b: Any) -> bool:

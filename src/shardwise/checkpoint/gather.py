@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise.checkpoint.boxes import Box
-from shardwise.checkpoint.live import Address, Picture, picture_to_save
+from shardwise.checkpoint.live import Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
+from shardwise.formats.boxes import Box
+from shardwise.formats.values import Address
 from shardwise.kernels.codes import decode
 from shardwise.optim.base import Optimizer
 from shardwise.optim.sam import SAM, without_sam

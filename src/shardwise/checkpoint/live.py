@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.checkpoint.boxes import Box
+from shardwise.formats.boxes import Box
+from shardwise.formats.values import Address, dotted
 from shardwise.kernels.master import join_master, split_master, store_master
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import progress_tensors
@@ -18,13 +19,6 @@ from shardwise.schedule.fields import EXTENSION_NAMES
 from shardwise.schedule.hot import HotColumns
 from shardwise.schedule.slots import Slot
 from shardwise.storage import paging
-
-#: Where something is in the nested dictionary of a checkpoint.
-Address = tuple[str | int, ...]
-
-
-def dotted(address: Address) -> str:
-    return ".".join(map(str, address))
 
 
 @dataclass

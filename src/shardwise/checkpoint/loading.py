@@ -1,7 +1,10 @@
 """`load`: check all of a checkpoint, and then read each rank's rows of it."""
 
 import os
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +12,15 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint import matching
-from shardwise.checkpoint.errors import CheckpointError
 from shardwise.checkpoint.extra import read_extra
-from shardwise.checkpoint.live import Address, LiveTensor, check_types, take_picture
+from shardwise.checkpoint.live import LiveTensor, check_types, take_picture
 from shardwise.checkpoint.reads import Copy, Recode, copies, recodes
-from shardwise.checkpoint.safetensors_reader import StoredWeights, open_stored
-from shardwise.checkpoint.stored import Stored
+from shardwise.checkpoint.tensors import to_torch
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.errors import CheckpointError
+from shardwise.formats.opening import open_checkpoint
+from shardwise.formats.spans import verify
+from shardwise.formats.values import Address
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.sam import SAM, without_sam
@@ -23,6 +29,7 @@ from shardwise.parallel.collectives import world_size
 from shardwise.parallel.meta import mark_loaded, materialize
 from shardwise.parallel.ranks import rank, together
 from shardwise.parallel.structure import parameter_names
+from shardwise.schedule.binding import follow_replacements
 from shardwise.schedule.fields import EXTENSION_NAMES, saved_fields
 from shardwise.schedule.memos import read_memo
 from shardwise.schedule.rule import Memo, coded_names
@@ -33,61 +40,78 @@ def load(
 ) -> dict[str, Any]:
     """Resume from the checkpoint at `path`, and return its `extra`. Every rank must call this.
 
-    It may have been saved at any world size, stage or tier, or by torch's distributed checkpoint
-    from `torch.optim.AdamW`; or it may be a folder of safetensors. One that is damaged, or of
-    another model, raises `CheckpointError` on every rank before anything is overwritten.
+    It may have been saved at any world size, stage or tier, and in any format that `shardwise
+    checkpoint` reads. One that is damaged, or of another model, raises `CheckpointError` on every
+    rank before anything is overwritten.
 
     A model on the meta device gets its memory here, so that no rank ever holds more than its part.
     """
+    return load_contents(partial(open_checkpoint, Path(path)), model, optimizer)
+
+
+def load_contents(
+    open_contents: Callable[[Hints], Contents], model: nn.Module, optimizer: Optimizer | SAM | None
+) -> dict[str, Any]:
     base = without_sam(optimizer)
 
-    def open_and_verify() -> Stored:
+    def open_and_verify() -> Contents:
         check_types(model, base)
-        stored = open_stored(Path(path))
-        stored.verify(rank(), world_size())
-        return stored
+        with _overlooking_failure(base):
+            weights = take_picture(model, None)
+        names = [str(address[1]) for address in (*weights.tensors, *weights.values)]
+        hints = Hints([*names, *weights.ties], base and _group_names(model, base))
+        contents = open_contents(hints)
+        verify(contents.seals, rank(), world_size())
+        contents = matching.follow_names(contents, model, weights)
+        if base is not None:
+            _require_optimizer(contents)
+        matching.check_model(contents, weights)
+        return contents
 
-    stored = together(open_and_verify, CheckpointError)
-    prepared = together(lambda: _Load(stored, model, base), CheckpointError)
+    contents = together(open_and_verify, CheckpointError)
+    prepared = together(lambda: _Load(contents, model, base), CheckpointError)
     together(prepared.run, CheckpointError)
     mark_loaded(model)
     return prepared.extra
 
 
+def _overlooking_failure(optimizer: Optimizer | None) -> AbstractContextManager[None]:
+    return optimizer.update_scheduler.overlooking_failure() if optimizer else nullcontext()
+
+
+def _group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    names = parameter_names(model)
+    follow_replacements(optimizer.param_groups)
+    return [[names.get(id(p), "") for p in group["params"]] for group in optimizer.param_groups]
+
+
+def _require_optimizer(contents: Contents) -> None:
+    if contents.groups is None:
+        cause = contents.unreadable or f"{contents.path} has no optimizer state"
+        raise CheckpointError(f"{cause}; to load only the weights, leave the optimizer out")
+    for note in contents.notes:
+        warnings.warn(note, stacklevel=2)
+
+
 class _Load:
     """Everything that can be checked is checked in the constructor, which changes no value."""
 
-    def __init__(self, stored: Stored, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self._stored, self._model, self._optimizer = stored, model, optimizer
+    def __init__(self, contents: Contents, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self._contents, self._model, self._optimizer = contents, model, optimizer
         self._reads: list[Copy | Recode] = []
         self._progress: dict[str, tuple[int, Memo]] = {}
-
-        home = matching.optimizer_prefix(stored)
-        if optimizer is not None and home is None:
-            matching.refuse_missing_optimizer(stored)
-        states = matching.saved_names(stored, (*home, "state")) if home is not None else {}
-        with optimizer.update_scheduler.overlooking_failure() if optimizer else nullcontext():
-            weights = take_picture(model, None)
-            if isinstance(stored, StoredWeights):
-                stored.follow_names(model, weights)
-            prefix = matching.model_prefix(stored, weights)
-            matching.check_model(stored, prefix, weights)
-            del weights
+        with _overlooking_failure(optimizer):
             materialize(model)
             if optimizer is not None:
                 # A parameter that is frozen just now keeps its state too.
                 names = parameter_names(model)
                 own = (param for group in optimizer.param_groups for param in group["params"])
-                optimizer.bind([param for param in own if names.get(id(param)) in states])
+                optimizer.bind([param for param in own if names.get(id(param)) in contents.state])
             self._picture = take_picture(model, optimizer)
-
-        if optimizer is not None and home is not None:
-            self._plan_optimizer(optimizer, home, states)
-        taken = self._plan_model(prefix)
-        if home is not None:
-            taken.update(stored.below((*home, "state")), stored.below((*home, "param_groups")))
-        others = [address for address in stored.entries if address not in taken]
-        self.extra = read_extra(stored, others, rank(), world_size())
+        if optimizer is not None:
+            self._plan_optimizer(optimizer)
+        self._plan_model()
+        self.extra = read_extra(contents, rank(), world_size())
 
     def run(self) -> None:
         optimizer = self._optimizer
@@ -107,75 +131,64 @@ class _Load:
                 group.update(saved)
             optimizer.load_state_dict(state_dict)
 
-    def _plan_model(self, prefix: Address) -> set[Address]:
-        """Returns the addresses of the model's entries."""
-        stored, picture = self._stored, self._picture
-        saved = matching.saved_names(stored, prefix)
-        self._computed = {
-            key: stored.read_tree(saved[name], len(prefix) + 1)
-            for name, key in picture.computed.items()
-            if name in saved
-        }
+    def _plan_model(self) -> None:
+        saved, picture = self._contents.model, self._picture
+        self._computed = {k: to_torch(saved[n]) for n, k in picture.computed.items() if n in saved}
         for address, tensor in (*picture.tensors.items(), *picture.replicas.items()):
             if address[0] == "model" and address[1] not in picture.computed:
-                tensor.takes_masters = not isinstance(stored, StoredWeights)
-                self._plan_tensor((*prefix, address[1]), tensor)
-        own = (*picture.model_names, *picture.ties)
-        return {address for name in own for address in saved.get(name, ())}
+                tensor.takes_masters = self._contents.format != "hf"
+                self._plan_tensor(address, saved[str(address[1])], tensor)
 
-    def _plan_optimizer(
-        self, optimizer: Optimizer, home: Address, states: dict[str, list[Address]]
-    ) -> None:
-        stored, picture, rule = self._stored, self._picture, optimizer.update_scheduler.rule
-        saved = stored.read_tree(stored.below((*home, "param_groups")), len(home) + 1)
-        matching.check_groups(stored, saved, states, picture)
+    def _plan_optimizer(self, optimizer: Optimizer) -> None:
+        contents, rule = self._contents, optimizer.update_scheduler.rule
+        saved = to_torch(matching.match_groups(contents, self._picture))
         try:
             self._groups = []
             for group, options in zip(optimizer.param_groups, saved, strict=True):
                 rule.check({**group, **options})
-                unwanted = {"params", "param_names", *(rule.torch_options.keys() - group.keys())}
+                foreign = {"bias_correction", "step", *rule.torch_options} - group.keys()
+                unwanted = {"params", "param_names", *foreign}
                 self._groups.append({k: v for k, v in options.items() if k not in unwanted})
             optimizer.update_scheduler.require_same_shapes(
                 [own | other for own, other in zip(optimizer.param_groups, saved, strict=True)]
             )
-            for name, addresses in states.items():
-                found = {str(address[-1]) for address in addresses}
-                self._plan_state(name, (*home, "state", name), found)
+            for name, entry in contents.state.items():
+                self._plan_state(name, entry)
         except ValueError as error:
             raise CheckpointError(
-                f"{stored.folder} does not suit {type(optimizer).__name__}: {error}"
+                f"{contents.path} does not suit {type(optimizer).__name__}: {error}"
             ) from None
 
-    def _plan_state(self, name: str, home: Address, found: set[str]) -> None:
-        stored, slot = self._stored, self._picture.slots[name]
+    def _plan_state(self, name: str, entry: Mapping[str, Any]) -> None:
+        slot, home = self._picture.slots[name], ("optimizer", "state", name)
         try:
-            saved = saved_fields(slot.needs, slot.layout.shape, found)
-            memo = read_memo(slot.needs, slot.layout, lambda key: stored.read((*home, key)))
+            saved = saved_fields(slot.needs, slot.layout.shape, entry)
+            memo = read_memo(slot.needs, slot.layout, lambda key: to_torch(entry[key]))
         except ValueError as error:
             raise ValueError(f"{name} {error}") from None
-        if foreign := found & (EXTENSION_NAMES - slot.fields.keys()):
+        if foreign := entry.keys() & (EXTENSION_NAMES - slot.fields.keys()):
             raise ValueError(f"{name} has a {min(foreign)}, which is for another type of weight")
-        self._progress[name] = read_step(stored.read((*home, "step")), name), memo
+        self._progress[name] = read_step(to_torch(entry["step"]), name), memo
         own = {
             key: LiveTensor.of(slot.layout_of(key), t) for key, t in slot.portable_state().items()
         }
-        for key in sorted(own.keys() & found):
-            self._plan_tensor((*home, key), own[key])
+        for key in sorted(own.keys() & entry.keys()):
+            self._plan_tensor((*home, key), entry[key], own[key])
         for key in sorted(saved.keys() - own.keys()):
-            field = saved[key]
-            matching.check_tensor(stored, (*home, key), field.shape(field.of), field.dtype)
+            shape, dtype = saved[key].shape(saved[key].of), saved[key].dtype
+            matching.check_tensor(self._contents, (*home, key), entry[key], shape, dtype)
         for key in slot.needs.state:
             if (key in saved) != (key in own):
                 coded = coded_names(key)
                 there, here = ([key], coded) if key in saved else (coded, [key])
                 scales = {**saved, **slot.fields}[coded[1]]
-                addresses, targets = [(*home, k) for k in there], [own[k] for k in here]
-                self._reads += recodes(stored, addresses, targets, scales.shape(scales.of))
+                sources, targets = [entry[k] for k in there], [own[k] for k in here]
+                self._reads += recodes(sources, targets, scales.shape(scales.of))
         weight = self._picture.tensors["model", name]
         weight.hot = slot.hot_extension(memo)
-        if slot.extension in found:  # torch saved our state dict, so the model's are not masters
+        if slot.extension in entry:  # torch saved our state dict, so the model's are not masters
             weight.extension = weight.hot = None
 
-    def _plan_tensor(self, address: Address, target: LiveTensor) -> None:
-        matching.check_tensor(self._stored, address, target.shape, target.dtype)
-        self._reads += copies(self._stored, address, target)
+    def _plan_tensor(self, address: Address, saved: Any, target: LiveTensor) -> None:
+        matching.check_tensor(self._contents, address, saved, target.shape, target.dtype)
+        self._reads += copies(saved, target)

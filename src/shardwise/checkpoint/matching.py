@@ -1,122 +1,106 @@
-"""Finding a model's and an optimizer's entries in a checkpoint, and checking that they fit."""
+"""Checking that a checkpoint's entries fit a model and an optimizer."""
 
-from collections import Counter
+import re
 from collections.abc import Collection, Mapping
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import nn
 
-from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.live import Address, Picture, dotted
-from shardwise.checkpoint.metadata import TensorEntry
-from shardwise.checkpoint.stored import Stored
+from shardwise.checkpoint.live import Picture
+from shardwise.checkpoint.tensors import torch_dtype
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import ABOUT, Contents
+from shardwise.formats.errors import CheckpointError, some
+from shardwise.formats.values import Address, dotted, have_same_values
+from shardwise.parallel.structure import unwrap
 
-
-def model_prefix(stored: Stored, picture: Picture) -> Address:
-    """Where the weights are. In plain torch's checkpoints, the top-level names are the user's."""
-    names = picture.model_names
-    found = Counter(address[:-1] for address in stored.entries if address[-1] in names)
-    if stored.manifest or not found:
-        return ("model",)
-    best = [prefix for prefix, count in found.items() if count == max(found.values())]
-    return _only(stored, [prefix for prefix in best if prefix[-1:] == ("model",)] or best, "model")
+# Older files hold these buffers, which models now work out for themselves.
+_OUTDATED = r"rotary_emb\.inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
 
 
-def optimizer_prefix(stored: Stored) -> Address | None:
-    found = {address[:-3] for address in stored.entries if address[-3:-1] == ("param_groups", 0)}
-    return _only(stored, found, "optimizer") if found else None
-
-
-def refuse_missing_optimizer(stored: Stored) -> NoReturn:
-    if any("param_groups." in str(key) for address in stored.entries for key in address):
-        raise CheckpointError(
-            f"{stored.folder} has flattened optimizer state; load it with torch's set_state_dict"
+def follow_names(contents: Contents, model: nn.Module, picture: Picture) -> Contents:
+    """Allow for wrappers, and as `from_pretrained` does for a base model's prefix and old keys."""
+    own = {*picture.model_names, *picture.ties}
+    if contents.format != ABOUT:
+        model = unwrap(model)
+        prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        ignored = [_OUTDATED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        contents = contents.without_wrappers(own).renamed(
+            lambda n: next((m for m in (n, prefix + n, n.removeprefix(prefix)) if m in own), n)
         )
-    raise CheckpointError(
-        f"{stored.folder} has no optimizer state; to load only the weights, leave the optimizer out"
-    )
+        weights = contents.weights()
+        kept = [n for n in weights if n in own or not any(re.search(p, n) for p in ignored)]
+        contents = replace(contents, model={name: weights[name] for name in kept}, ties={})
+    weights = contents.weights()
+    first = {name: weights[alias] for alias, name in picture.ties.items() if alias in weights}
+    return replace(contents, model=first | weights, ties={})
 
 
-def _only(stored: Stored, prefixes: Collection[Address], what: str) -> Address:
-    if len(prefixes) > 1:
-        raise CheckpointError(
-            f"{stored.folder} has more than one {what}: {', '.join(sorted(map(dotted, prefixes)))}"
-        )
-    return next(iter(prefixes))
-
-
-def saved_names(stored: Stored, prefix: Address) -> dict[str, list[Address]]:
-    """The entries below `prefix`, by their next key."""
-    names: dict[str, list[Address]] = {}
-    for address in stored.below(prefix):
-        names.setdefault(str(address[len(prefix)]), []).append(address)
-    return names
-
-
-def check_model(stored: Stored, prefix: Address, picture: Picture) -> None:
-    saved = saved_names(stored, prefix).keys()
-    own = picture.model_names
-    unexpected = saved - own - picture.ties.keys()
-    if missing := own - saved:
-        instead = f", and has {_some(unexpected)}" if unexpected else ""
-        if unexpected and not stored.manifest:
+def check_model(contents: Contents, picture: Picture) -> None:
+    saved, own = contents.model, picture.model_names
+    unexpected = saved.keys() - own - picture.ties.keys()
+    if missing := own - saved.keys():
+        instead = f", and has {some(unexpected)}" if unexpected else ""
+        if unexpected and contents.format != ABOUT:
             instead += ". If those are the same weights, rename them, as from_pretrained does"
         raise CheckpointError(
-            f"{stored.folder} is of another model: it lacks {_some(missing)}{instead}"
+            f"{contents.path} is of another model: it lacks {some(missing)}{instead}"
         )
-    if not prefix:  # a model that was saved alone shares the top level with all else that was
-        unexpected = {name for name in unexpected if "." in name}
     if unexpected:
         raise CheckpointError(
-            f"{stored.folder} is of another model: this one has no {_some(unexpected)}"
+            f"{contents.path} is of another model: this one has no {some(unexpected)}"
         )
     for (part, name, *_), tensor in picture.tensors.items():
         if part == "model" and name not in picture.computed:
-            check_tensor(stored, (*prefix, name), tensor.shape, tensor.dtype)
+            check_tensor(contents, (part, name), saved[str(name)], tensor.shape, tensor.dtype)
     for alias, name in picture.ties.items():
-        if alias in saved and not stored.has_same_values((*prefix, alias), (*prefix, name)):
+        if alias in saved and not have_same_values(saved[alias], saved[name]):
             raise CheckpointError(
-                f"{alias} and {name} are tied in this model, but differ in {stored.folder}"
+                f"{alias} and {name} are tied in this model, but differ in {contents.path}"
             )
 
 
 def check_tensor(
-    stored: Stored, address: Address, shape: tuple[int, ...], dtype: torch.dtype
+    contents: Contents, address: Address, saved: object, shape: tuple[int, ...], dtype: torch.dtype
 ) -> None:
-    entry, name = stored.entries.get(address), dotted(address)
-    if not isinstance(entry, TensorEntry):
-        raise CheckpointError(f"{stored.folder} lacks the tensor {name}")
-    if entry.shape != tuple(shape):
+    name = dotted(address)
+    if not isinstance(saved, Array):
+        raise CheckpointError(f"{contents.path} lacks the tensor {name}")
+    if saved.shape != tuple(shape):
         raise CheckpointError(
-            f"{stored.folder} is of another model: {name} has shape {entry.shape} there, "
+            f"{contents.path} is of another model: {name} has shape {saved.shape} there, "
             f"and {tuple(shape)} here"
         )
-    floats = entry.dtype.is_floating_point and dtype.is_floating_point
-    if not floats and entry.dtype != dtype:
-        raise CheckpointError(f"{name} is {entry.dtype} in {stored.folder}, and {dtype} here")
+    there = torch_dtype(saved.dtype)
+    if there != dtype and not (there.is_floating_point and dtype.is_floating_point):
+        raise CheckpointError(f"{name} is {there} in {contents.path}, and {dtype} here")
 
 
-def check_groups(
-    stored: Stored, saved: list[dict[str, Any]], stateful: Collection[str], picture: Picture
-) -> None:
-    """Each parameter that is trained, or was, must be in the same group on both sides."""
-    if len(saved) != len(picture.groups):
-        raise CheckpointError(
-            f"{stored.folder} has {len(saved)} parameter groups; "
-            f"the optimizer has {len(picture.groups)}"
-        )
+def match_groups(contents: Contents, picture: Picture) -> list[dict[str, Any]]:
+    """For each of the optimizer's groups, the saved one.
+
+    Each parameter that is trained, or was, must be in the same group on both sides.
+    """
+    saved = contents.require_optimizer()
+    if len(saved) != len(picture.groups):  # DeepSpeed drops empty groups.
+        filled = [group for group in saved if group["params"]]
+        if len(filled) != sum(bool(group["params"]) for group in picture.groups):
+            raise CheckpointError(
+                f"{contents.path} has {len(saved)} parameter groups; "
+                f"the optimizer has {len(picture.groups)}"
+            )
+        saved = [filled.pop(0) if own["params"] else {"params": []} for own in picture.groups]
     there, here = (_group_of(groups, picture.ties) for groups in (saved, picture.groups))
-    for name in sorted({*stateful, *picture.slots}):
+    for name in sorted({*contents.state, *picture.slots}):
         if name not in here or there.get(name) != here[name]:
             was, now = (f"group {g[name]}" if name in g else "no group" for g in (there, here))
             raise CheckpointError(
-                f"{name} is in {was} in {stored.folder}, but in {now} of the optimizer"
+                f"{name} is in {was} in {contents.path}, but in {now} of the optimizer"
             )
+    return saved
 
 
-def _group_of(groups: list[dict[str, Any]], ties: Mapping[str, str]) -> dict[str, int]:
+def _group_of(groups: Collection[dict[str, Any]], ties: Mapping[str, str]) -> dict[str, int]:
     return {ties.get(name, name): i for i, group in enumerate(groups) for name in group["params"]}
-
-
-def _some(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

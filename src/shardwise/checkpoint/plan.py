@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.checkpoint.boxes import Box
-from shardwise.checkpoint.live import Address, Picture, dotted
-
-#: The most that is read, converted or written at once.
-RECORD_BYTES = 16 << 20
+from shardwise.checkpoint.live import Picture
+from shardwise.formats.boxes import Box
+from shardwise.formats.dcp.writer import RECORD_BYTES as RECORD_BYTES
+from shardwise.formats.values import Address, dotted
 
 
 class Holding(NamedTuple):

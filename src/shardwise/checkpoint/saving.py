@@ -9,14 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.checkpoint import folder as files
-from shardwise.checkpoint.errors import CheckpointError, blaming
 from shardwise.checkpoint.extra import as_loaded, check_extra, extra_entries
-from shardwise.checkpoint.live import Address, LiveTensor, Picture, picture_to_save
-from shardwise.checkpoint.manifest import Manifest
-from shardwise.checkpoint.metadata import Entries, TensorEntry, encode_metadata
+from shardwise.checkpoint.live import LiveTensor, Picture, picture_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
-from shardwise.checkpoint.records import RecordWriter, Span
+from shardwise.checkpoint.records import RecordWriter
+from shardwise.checkpoint.tensors import file_dtype
+from shardwise.formats.dcp import folder as files
+from shardwise.formats.dcp.manifest import Manifest
+from shardwise.formats.dcp.metadata import Entries, TensorEntry, encode_metadata
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.spans import Span
+from shardwise.formats.values import Address
 from shardwise.optim.base import Optimizer
 from shardwise.optim.sam import SAM, without_sam
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
@@ -56,12 +59,16 @@ def save(
     def commit() -> None:
         spans = [_spans(folder / name, part) for name, part in zip(names, records, strict=True)]
         metadata = encode_metadata(_entries(assignments, values, picture.ties, spans))
+        weights = {str(key[1]): t for key, t in picture.tensors.items() if key[0] == "model"}
+        dtypes = (file_dtype(t.values.dtype).name for t in weights.values() if not t.may_differ)
         manifest = Manifest(
             world_size=len(names),
             optimizer=None if base is None else type(base).__name__,
             ties=picture.ties,
             metadata_crc32=zlib.crc32(metadata),
             records=dict(zip(names, records, strict=True)),
+            buffers=[name for name, tensor in weights.items() if tensor.may_differ],
+            dtype=next(dtypes, None),
         )
         files.commit(folder, metadata, manifest)
 
@@ -119,7 +126,8 @@ def _entries(
     written = [iter(own) for own in spans]
     tensors: dict[Address, TensorEntry] = {}
     for address, shape, dtype, box, writer in assignments:
-        tensors.setdefault(address, TensorEntry(shape, dtype)).parts[box] = next(written[writer])
+        entry = tensors.setdefault(address, TensorEntry(shape, file_dtype(dtype)))
+        entry.parts[box] = next(written[writer])
     # A tied weight is stored once, and listed under each of its names.
     aliases: Entries = {("model", alias): tensors["model", name] for alias, name in ties.items()}
     return {**tensors, **aliases, **dict(zip(values, written[0], strict=True))}

@@ -15,6 +15,8 @@ def finetune(
     model: flags.Model,
     data: Annotated[Path, typer.Option(help="Plain text, or JSON Lines with a 'text' field.")],
     out: Annotated[Path, typer.Option(help="The folder for the trained model.")],
+    # So that `--resume PATH` reads as one would expect.
+    checkpoint: Annotated[Path | None, typer.Argument(hidden=True, metavar="")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the model that --out already holds.")
     ] = Options.overwrite,
@@ -23,10 +25,11 @@ def finetune(
     ] = None,
     keep: Annotated[int | None, automatic("How many checkpoints to keep.", "all")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the newest checkpoint in --out.")
+        bool,
+        typer.Option("--resume", help="Go on from the newest checkpoint in --out, or a named one."),
     ] = Options.resume,
     resume_from: Annotated[
-        Path | None, typer.Option(help="Go on from this checkpoint folder.")
+        Path | None, typer.Option(help="Go on from this checkpoint, in any format.")
     ] = None,
     data_format: Annotated[DataFormat | None, automatic("How to read --data.", "detected")] = None,
     seq_len: flags.SeqLen = None,
@@ -61,6 +64,11 @@ def finetune(
     activation_checkpointing: flags.ActivationCheckpointing = None,
 ) -> None:
     """Fine-tune every weight of a causal language model, alone or under torchrun."""
+    if checkpoint is not None:
+        if not resume or resume_from:
+            raise typer.BadParameter(f"unexpected argument {checkpoint}")
+        resume, resume_from = False, checkpoint
+    del checkpoint
     options = Options(**locals())  # Each flag is named after its field.
     flags.require_transformers()
 

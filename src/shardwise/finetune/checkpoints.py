@@ -4,10 +4,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.folder import METADATA, abandon, begin, is_committed
-from shardwise.checkpoint.manifest import MANIFEST, Manifest
 from shardwise.finetune.options import Options
+from shardwise.formats.dcp.folder import METADATA, abandon, begin, is_committed
+from shardwise.formats.dcp.manifest import MANIFEST, Manifest
+from shardwise.formats.deepspeed.files import latest_tag
+from shardwise.formats.errors import CheckpointError
+from shardwise.formats.opening import newest_in
 
 FOLDER_NAME = "checkpoints"
 
@@ -26,6 +28,7 @@ def find_start(options: Options) -> Path | None:
         raise NotADirectoryError(f"--out {out}: {home} is not a folder")
     newest = next(filter(_was_finished, _newest_first(out)), None)
     if options.resume:
+        newest = newest or _left_by_another(out)
         if newest is None:
             raise FileNotFoundError(
                 f"--resume: there is no finished checkpoint in {home}; leave it out to start afresh"
@@ -37,6 +40,11 @@ def find_start(options: Options) -> Path | None:
             f"choose another --out, or move {home} away"
         )
     return named
+
+
+def _left_by_another(out: Path) -> Path | None:
+    """The newest checkpoint of a DeepSpeed or Trainer run that used this folder."""
+    return latest_tag(out) or newest_in(out)
 
 
 def tidy_checkpoints(out: Path, keep: int | None) -> None:

@@ -1,7 +1,6 @@
 """Settle every choice, and refuse bad input, before any weight is loaded."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from transformers import PreTrainedModel
 
@@ -15,6 +14,8 @@ from shardwise.finetune.pretrained import Pretrained
 from shardwise.finetune.recipe import Recipe, check_resumable, recipe_of, saved_precision
 from shardwise.finetune.schedule import Schedule, choose_schedule
 from shardwise.finetune.tokens import tokenize
+from shardwise.formats.contents import Contents
+from shardwise.formats.opening import open_checkpoint
 from shardwise.parallel.ranks import on_every_rank
 from shardwise.plan.footprint import Footprint, measure_footprint
 from shardwise.plan.machine import Machine, measure_machine
@@ -34,7 +35,7 @@ class Job:
     dtype: Dtype
     plan: Plan
     recipe: Recipe
-    start: Path | None  # the checkpoint to resume from
+    start: Contents | None  # the checkpoint to resume from
     start_in_words: str | None
 
     @property
@@ -44,7 +45,8 @@ class Job:
 
 def prepare_job(options: Options) -> Job:
     check_data_file(options.data)
-    start = find_start(options)
+    found = find_start(options)
+    start = open_checkpoint(found) if found else None
     check_output(options)
     machine = measure_machine(options.offload_dir)
     documents = read_documents(options.data, options.data_format)

@@ -5,22 +5,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-import shardwise as sw
+from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.job import Job
 from shardwise.finetune.loss import Loss
 from shardwise.finetune.packing import Batch, dropout_seed
 from shardwise.finetune.progress import Reporter, StepReport
+from shardwise.finetune.recipe import is_our_run
+from shardwise.formats.contents import Contents
+from shardwise.formats.groups import regroup
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.ranks import on_every_rank, rank, together
+from shardwise.parallel.structure import parameter_names
 from shardwise.plan.machine import peak_memory
+from shardwise.plan.optimizers import parse_arguments
 
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
 
@@ -40,11 +45,23 @@ class Trainer:
                 "them than a linear head, a scale or a soft cap",
             )
 
-    def load(self, checkpoint: Path) -> dict[str, Any]:
-        extra = sw.load(checkpoint, self.model, self.optimizer)
-        matrices, _ = self.optimizer.param_groups
-        matrices["weight_decay"] = self._job.options.weight_decay  # The flag may have changed.
-        return extra
+    def load(self, start: Contents) -> None:
+        """Another program's state goes into our groups, and keeps the options that no flag sets."""
+        groups, names = self.optimizer.param_groups, parameter_names(self.model)
+        decays = [group["weight_decay"] for group in groups]  # The flag may have changed.
+        if not is_our_run(start):
+            flagged = {"lr", "weight_decay", *parse_arguments(self._job.options.optimizer_args)}
+            wanted = [
+                {"params": [names[id(param)] for param in group["params"]]}
+                | {key: group[key] for key in flagged & group.keys()}
+                | {"initial_lr": self._job.schedule.peak_lr}
+                for group in groups
+            ]
+            start = replace(start.without_wrappers(), extra={}, extra_by_rank={}, notes=[])
+            start = regroup(start, wanted)
+        load_contents(lambda _: start, self.model, self.optimizer)
+        for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
+            group["weight_decay"] = decay
 
     def train(self, first_step: int) -> Iterator[StepReport]:
         """Run the rest of the schedule, yielding after each step."""

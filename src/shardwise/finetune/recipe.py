@@ -1,18 +1,13 @@
 """What a checkpoint remembers of its run, and whether another run may go on from it."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.errors import CheckpointError
-from shardwise.checkpoint.extra import EXTRA
-from shardwise.checkpoint.stored import Stored
 from shardwise.finetune.options import Options
 from shardwise.finetune.packing import Corpus
 from shardwise.finetune.schedule import Schedule
+from shardwise.formats.contents import Contents
 from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.request import Precision
 
@@ -36,10 +31,11 @@ class History:
     train_losses: list[float] = field(default_factory=list)
     train_seconds: float = 0.0
     held_out_loss_before: float | None = None
+    first_step: int = 0  # at which another program's checkpoint was taken over
 
     @property
     def step(self) -> int:
-        return len(self.train_losses)
+        return self.first_step + len(self.train_losses)
 
 
 def recipe_of(options: Options, corpus: Corpus, schedule: Schedule, precision: Precision) -> Recipe:
@@ -69,38 +65,43 @@ def to_extra(recipe: Recipe, history: History) -> dict[str, Any]:
     return {_STEP: history.step, _RECIPE: recipe, "history": asdict(history)}
 
 
-def history_from(extra: dict[str, Any]) -> History:
-    return History(**extra["history"])
+def is_our_run(start: Contents) -> bool:
+    """Whether `finetune` saved it, whatever format it has been converted to since."""
+    return isinstance(start.extra.get(_RECIPE), dict) and "history" in start.extra
 
 
-def saved_precision(checkpoint: Path) -> Precision:
-    with _opened(checkpoint) as (saved, _):
-        return Precision(saved[_PRECISION])
+def history_from(start: Contents) -> History:
+    if is_our_run(start):
+        return History(**start.extra["history"])
+    return History(first_step=start.step or 0)
 
 
-def check_resumable(checkpoint: Path, recipe: Recipe) -> str:
+def saved_precision(start: Contents) -> Precision | None:
+    return Precision(start.extra[_RECIPE][_PRECISION]) if is_our_run(start) else None
+
+
+def check_resumable(start: Contents, recipe: Recipe) -> str:
     """Refuse other data before any weight is read. Returns where the run starts, in words."""
-    with _opened(checkpoint) as (saved, step):
-        changes = {
-            flag: f"{flag} was {saved[flag]} and is now {value}"
-            for flag, value in recipe.items()
-            if value != saved[flag]
-        }
-        if refused := [changes[flag] for flag in _FIXED if flag in changes]:
-            raise ValueError(f"cannot resume from {checkpoint}: {'; '.join(refused)}")
-        if step > recipe["--steps"]:
-            raise ValueError(f"{checkpoint} is past the end of --steps {recipe['--steps']}")
-    return "; ".join([f"{checkpoint}, after step {step}", *changes.values()])
-
-
-@contextmanager
-def _opened(checkpoint: Path) -> Iterator[tuple[Any, Any]]:
-    """Gives the saved recipe and step."""
-    stored = Stored(checkpoint)
-    if (EXTRA, _RECIPE) not in stored.entries:
-        raise CheckpointError(f"{checkpoint} was not written by shardwise finetune")
-    try:
-        yield stored.read((EXTRA, _RECIPE)), stored.read((EXTRA, _STEP))
-    except (KeyError, TypeError, ValueError):
-        stored.verify(0, 1)  # A flipped bit must not be blamed on a flag.
-        raise
+    start.require_optimizer()
+    step = history_from(start).step
+    if not is_our_run(start):
+        if step >= float(recipe["--steps"]):
+            raise ValueError(
+                f"{start.path} is at step {step}, and the run ends at {recipe['--steps']}: "
+                "pass a larger --steps, which counts from the start of that run"
+            )
+        taken = "its weights, moments, betas and eps; the data and the schedule are this command's"
+        return "; ".join(
+            [f"{start.path} ({start.format}), after step {step}, with {taken}", *start.notes]
+        )
+    saved = start.extra[_RECIPE]
+    changes = {
+        flag: f"{flag} was {saved[flag]} and is now {value}"
+        for flag, value in recipe.items()
+        if value != saved.get(flag, value)
+    }
+    if refused := [changes[flag] for flag in _FIXED if flag in changes]:
+        raise ValueError(f"cannot resume from {start.path}: {'; '.join(refused)}")
+    if step > float(recipe["--steps"]):
+        raise ValueError(f"{start.path} is past the end of --steps {recipe['--steps']}")
+    return "; ".join([f"{start.path}, after step {step}", *changes.values()])

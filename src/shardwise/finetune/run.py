@@ -68,11 +68,12 @@ class _Run:
     def _begin(self) -> None:
         job = self._job
         if job.start:
-            self._history = history_from(self._trainer.load(job.start))
-        elif job.corpus.held_out:
+            self._trainer.load(job.start)
+            self._history = history_from(job.start)
+        if job.corpus.held_out and self._history.held_out_loss_before is None:
             before = self._history.held_out_loss_before = self._trainer.held_out_loss()
             self._reporter.note("held-out", f"loss {before:.4f} before training")
-        if checkpoint_path(job.options.out, self._history.step) == job.start:
+        if job.start and checkpoint_path(job.options.out, self._history.step) == job.start.path:
             self._checkpointed_step = self._history.step
         on_first_rank(lambda: tidy_checkpoints(job.options.out, keep=None), OSError)
 

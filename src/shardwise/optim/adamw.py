@@ -40,6 +40,8 @@ class AdamWRule(Rule):
         for name in ("amsgrad", "maximize"):
             if options.get(name):
                 raise ValueError(f"{name}=True is not supported by shardwise")
+        if not options.get("bias_correction", True):
+            raise ValueError("bias_correction=False is not supported by shardwise")
         if options["weight_decay"] and not options.get("decoupled_weight_decay", True):
             raise ValueError("decoupled_weight_decay=False (Adam's L2 penalty) is not AdamW")
 

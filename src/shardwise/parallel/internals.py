@@ -181,13 +181,6 @@ def sharded_parameters(model: nn.Module) -> list[Tensor]:
     return [param.sharded_param for group in _fsdp_groups(model) for param in group.fsdp_params]
 
 
-def storage_info(file: str, offset: int, length: int) -> object:
-    """What the metadata of a distributed checkpoint holds to say where a record is."""
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
-
-    return _StorageInfo(file, offset, length)
-
-
 def timeout_of(group: Any) -> timedelta | None:
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", None)

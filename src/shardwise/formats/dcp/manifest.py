@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.errors import CheckpointError, blaming
+from shardwise.formats.errors import CheckpointError, blaming
 
 MANIFEST = "manifest.json"
 FORMAT = "shardwise"
@@ -20,6 +20,8 @@ class Manifest:
     ties: dict[str, str]  # from an alias to the first name of its tensor
     metadata_crc32: int
     records: dict[str, list[tuple[int, int]]]  # each file's lengths and CRC-32s, end to end
+    buffers: list[str] | None = None
+    dtype: str | None = None  # that the model computed in
 
     def encode(self) -> bytes:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}

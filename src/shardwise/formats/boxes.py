@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
+def row_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 class Box(NamedTuple):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -16,6 +20,29 @@ class Box(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.sizes)
+
+    @classmethod
+    def covering(cls, shape: tuple[int, ...], start: int, stop: int) -> Iterator["Box"]:
+        """The few boxes that hold, in order, the elements from `start` to `stop` in row order."""
+        if not shape:
+            yield cls((), ())
+            return
+        width = math.prod(shape[1:])
+        while start < stop:
+            row, skipped = divmod(start, width)
+            if not skipped and (rows := (stop - start) // width):
+                yield cls((row, *cls.whole(shape[1:]).offsets), (rows, *shape[1:]))
+                start += rows * width
+                continue
+            end = min(stop - row * width, width)
+            for inner in cls.covering(shape[1:], skipped, end):
+                yield cls((row, *inner.offsets), (1, *inner.sizes))
+            start = row * width + end
+
+    def start_in(self, outer: "Box") -> int:
+        """How many of the elements of `outer` come before this box's first."""
+        steps = zip(self.offsets, outer.offsets, row_strides(outer.sizes), strict=True)
+        return sum((offset - origin) * stride for offset, origin, stride in steps)
 
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))

@@ -12,8 +12,8 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path
 
-from shardwise.checkpoint.errors import CheckpointError, blaming
-from shardwise.checkpoint.manifest import MANIFEST, Manifest
+from shardwise.formats.dcp.manifest import FORMAT, MANIFEST, Manifest
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming
 
 METADATA = ".metadata"
 _NEXT = ".next"
@@ -34,8 +34,9 @@ def metadata_path(folder: Path, manifest: Manifest) -> Path:
     for path in (folder / METADATA, folder / (METADATA + _NEXT)):
         if path.is_file() and zlib.crc32(path.read_bytes()) == manifest.metadata_crc32:
             return path
-    fault = "damaged: its checksum is wrong" if (folder / METADATA).exists() else "missing"
-    raise CheckpointError(f"{folder / METADATA} is {fault}")
+    if not (folder / METADATA).exists():
+        raise MissingFilesError([folder / METADATA], format=FORMAT, world_size=manifest.world_size)
+    raise CheckpointError(f"{folder / METADATA} is damaged: its checksum is wrong")
 
 
 def begin(folder: Path) -> int:

@@ -1,0 +1,81 @@
+"""Between the arrays and values of `formats`, and torch's tensors."""
+
+import io
+import pickle
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.formats.archive_writer import Archiver
+from shardwise.formats.arrays import Array
+from shardwise.formats.boxes import Box
+from shardwise.formats.dtypes import DTYPES, Bytes, Dtype
+from shardwise.formats.output import to_bytes
+from shardwise.formats.pickling import PLAIN_DATA
+
+# Arrays and scalars of plain numbers, as in NumPy's random state.
+_NUMPY_GLOBALS: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.zeros(1).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]},
+]
+
+
+def torch_dtype(dtype: Dtype) -> torch.dtype:
+    own: torch.dtype = getattr(torch, dtype.name)
+    return own
+
+
+def file_dtype(dtype: torch.dtype) -> Dtype:
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise TypeError(f"a tensor of {dtype} cannot go in a checkpoint")
+    return DTYPES[name]
+
+
+def bytes_of(tensor: Tensor) -> Bytes:
+    """The memory of a contiguous tensor on the host."""
+    return tensor.view(-1).view(torch.uint8).numpy()
+
+
+def read_box(array: Array, box: Box, out: Tensor | None = None) -> Tensor:
+    """`box` is one run of the array. It goes straight into `out`, if that is laid out alike."""
+    dtype = torch_dtype(array.dtype)
+    if out is not None and (out.dtype, out.is_cpu, out.is_contiguous()) == (dtype, True, True):
+        values = out
+    else:
+        values = torch.empty(box.sizes, dtype=dtype, device="cpu")
+    if box.numel:
+        start = box.start_in(Box.whole(array.shape))
+        array.fill(start, start + box.numel, bytes_of(values))
+    return values if out is None or out is values else out.copy_(values)
+
+
+def to_torch(value: Any) -> Any:
+    """With tensors for arrays. A record stays a dictionary, unless the user trusts its class."""
+    if isinstance(value, Array):
+        return read_box(value, Box.whole(value.shape))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    trusted = {
+        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+        for entry in torch.serialization.get_safe_globals()
+    }
+    return load_plain(to_bytes(Archiver(PLAIN_DATA | trusted).parts(value)))
+
+
+def load_plain(data: bytes) -> Any:
+    """What `torch.save` wrote, if it is only tensors, NumPy numbers and plain Python data."""
+    missing = [g for g in _NUMPY_GLOBALS if g not in torch.serialization.get_safe_globals()]
+    try:
+        with torch.serialization.safe_globals(missing):
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # Torch's own message advises turning the guard off.
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = named[1] if named else "an object"
+        raise pickle.UnpicklingError(f"it holds {what}, which is not plain data") from None

@@ -1,0 +1,1 @@
+"""Checkpoint files, anyone's, as named arrays that are read by slice. It needs no torch."""

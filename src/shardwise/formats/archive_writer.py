@@ -1,0 +1,85 @@
+"""What `torch.save` would write, laid out so that it can be filled a chunk at a time."""
+
+import struct
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.formats.output import Late, Part, Values
+from shardwise.formats.pickling import PLAIN_DATA, Pickler
+from shardwise.formats.spans import ZIP_MAGIC
+
+_ALIGNMENT = 64  # of each member, as torch's, so that `torch.load(mmap=True)` gives aligned tensors
+_ZIP64 = 45  # the version of the zip format
+_SEE_ZIP64 = 0xFFFFFFFF
+_JANUARY_1980 = 0x21
+_PADDING_FIELD = b"FB"
+
+
+class Archiver:
+    """`flattened` gathers the classes whose objects were written as dictionaries."""
+
+    def __init__(self, trusted: Collection[str] = PLAIN_DATA) -> None:
+        self._trusted = trusted
+        self.flattened: set[str] = set()
+
+    def parts(self, value: Any) -> list[Part]:
+        pickler = Pickler(self._trusted)
+        contents: dict[str, bytes | Values] = {
+            "data.pkl": pickler.dumps(value),
+            "byteorder": b"little",
+            **{f"data/{key}": Values(array) for key, array in enumerate(pickler.arrays)},
+            "version": b"3\n",
+        }
+        self.flattened |= pickler.flattened
+        members, offset = [], 0
+        parts: list[Part] = []
+        for name, content in contents.items():
+            member = _Member(f"archive/{name}".encode(), content, offset)
+            header = Late(len(member.header(0)), member.header)
+            parts += [header, content]
+            members.append(member)
+            offset += len(header) + len(content)
+        length = sum(len(member.entry(0)) for member in members)
+        directory = Late(length, lambda: b"".join(member.entry() for member in members))
+        return [*parts, directory, _ending(len(members), length, offset)]
+
+    def notes(self) -> list[str]:
+        names = ", ".join(sorted(self.flattened))
+        return [f"objects of {names} are written as plain dictionaries"] if names else []
+
+
+@dataclass
+class _Member:
+    """Always in the 64-bit form, so that small files take the path that large ones do."""
+
+    name: bytes
+    content: bytes | Values
+    offset: int
+
+    def header(self, crc32: int | None = None) -> bytes:
+        sizes = struct.pack("<HHQQ", 1, 16, len(self.content), len(self.content))
+        padding = -(self.offset + 30 + len(self.name) + len(sizes) + 4) % _ALIGNMENT
+        extra = sizes + _PADDING_FIELD + struct.pack("<H", padding) + bytes(padding)
+        return ZIP_MAGIC + self._fields(crc32, extra) + self.name + extra
+
+    def entry(self, crc32: int | None = None) -> bytes:
+        extra = struct.pack("<HHQQQ", 1, 24, len(self.content), len(self.content), self.offset)
+        start, place = struct.pack("<4sH", b"PK\1\2", _ZIP64), struct.pack("<10xI", _SEE_ZIP64)
+        return start + self._fields(crc32, extra) + place + self.name + extra
+
+    def _fields(self, crc32: int | None, extra: bytes) -> bytes:
+        if crc32 is None:
+            content = self.content
+            crc32 = content.crc32 if isinstance(content, Values) else zlib.crc32(content)
+        lengths = _SEE_ZIP64, _SEE_ZIP64, len(self.name), len(extra)
+        return struct.pack("<H6xHIIIHH", _ZIP64, _JANUARY_1980, crc32, *lengths)
+
+
+def _ending(count: int, length: int, offset: int) -> bytes:
+    return (
+        struct.pack("<4sQHH8x4Q", b"PK\6\6", 44, _ZIP64, _ZIP64, count, count, length, offset)
+        + struct.pack("<4s4xQI", b"PK\6\7", offset + length, 1)
+        + struct.pack("<4s4xHHII2x", b"PK\5\6", 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64)
+    )

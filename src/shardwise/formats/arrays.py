@@ -1,0 +1,233 @@
+"""Tensors that stay in their files. Any run of an array's elements, in row order, reads alone.
+
+Every layout is then a matter of which runs make up which: nothing is copied until it is read.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from shardwise.formats import work
+from shardwise.formats.boxes import Box, row_strides
+from shardwise.formats.dtypes import DTYPES, Bytes, Dtype, store_numbers, to_numbers
+from shardwise.formats.spans import Span
+
+# An expanded tensor has more elements than its storage. So has a forged one, by far.
+_MOST_EXPANDED = 1 << 24
+
+
+class Array(ABC):
+    def __init__(self, shape: Iterable[int], dtype: Dtype) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+        if not all(type(size) is int and size >= 0 for size in self.shape):
+            raise ValueError(f"{self.shape} is not a shape")
+        self.numel = math.prod(self.shape)
+        self.nbytes = self.numel * dtype.itemsize
+
+    @abstractmethod
+    def fill(self, start: int, stop: int, out: Bytes) -> None:
+        """Write the elements from `start` to `stop`, of which there are some, to `out`."""
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        stop = self.numel if stop is None else min(stop, self.numel)
+        out = np.empty((stop - start) * self.dtype.itemsize, np.uint8)
+        if stop > start:
+            self.fill(start, stop, out)
+        return out
+
+    def numbers(self, start: int = 0, stop: int | None = None) -> npt.NDArray[Any]:
+        return to_numbers(self.read(start, stop), self.dtype)
+
+    def chunks(self) -> Iterator[tuple[int, int]]:
+        length = max(1, work.CHUNK_BYTES // self.dtype.itemsize)
+        return ((at, min(at + length, self.numel)) for at in range(0, self.numel, length))
+
+    def cast(self, dtype: Dtype) -> "Array":
+        """Only floats are cast."""
+        if dtype == self.dtype or not self.dtype.is_float:
+            return self
+
+        def fill(start: int, stop: int, out: Bytes) -> None:
+            store_numbers(self.numbers(start, stop), dtype, out)
+
+        return Computed(self.shape, dtype, fill)
+
+    def part(self, start: int, shape: Iterable[int]) -> "Array":
+        """The elements from `start` on, in another shape."""
+        shape = tuple(shape)
+        return Joined(shape, self.dtype, [Run(self, start, math.prod(shape))])
+
+    def __setstate__(self, _: object) -> None:
+        raise TypeError("a pickle may not alter an array")  # and so point it at another file
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Computed(Array):
+    def __init__(
+        self, shape: Iterable[int], dtype: Dtype, fill: Callable[[int, int, Bytes], None]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._fill = fill
+
+    def fill(self, start: int, stop: int, out: Bytes) -> None:
+        self._fill(start, stop, out)
+
+
+def zeros(shape: Iterable[int], dtype: Dtype) -> Array:
+    return Computed(shape, dtype, lambda _, __, out: out.fill(0))
+
+
+def in_memory(values: npt.NDArray[Any]) -> Array:
+    def fill(start: int, stop: int, out: Bytes) -> None:
+        out.view(values.dtype)[:] = values.reshape(-1)[start:stop]
+
+    return Computed(values.shape, DTYPES[values.dtype.name], fill)
+
+
+class InFile(Array):
+    """A view of the storage in `span`, from its element `first` on."""
+
+    def __init__(
+        self,
+        span: Span,
+        shape: Iterable[int],
+        dtype: Dtype,
+        first: int = 0,
+        strides: Iterable[int] | None = None,
+    ) -> None:
+        super().__init__(shape, dtype)
+        usual = row_strides(self.shape)
+        self.span, self._first = span, first
+        self._strides = usual if strides is None else tuple(strides)
+        self.attributes: dict[str, Any] = {}  # that were set on the tensor
+        steps = zip(self.shape, self._strides, usual, strict=True)
+        self._is_contiguous = all(size == 1 or own == other for size, own, other in steps)
+        room = span.length // dtype.itemsize
+        if self.numel and (
+            min((first, *self._strides)) < 0
+            or self._reach(Box.whole(self.shape)).stop > room
+            or self.numel > max(room, _MOST_EXPANDED)
+        ):
+            raise ValueError(f"a tensor of shape {self.shape} has only {room} values behind it")
+
+    @property
+    def place(self) -> tuple[Span, int, tuple[int, ...], tuple[int, ...]]:
+        """Equal for two names of one tensor."""
+        return self.span, self._first, self.shape, self._strides
+
+    def fill(self, start: int, stop: int, out: Bytes) -> None:
+        if self._is_contiguous:
+            self._read_storage(range(self._first + start, self._first + stop), out)
+            return
+        for box, target in _boxes(self, start, stop, out):
+            self._gather(box, target)
+
+    def _gather(self, box: Box, target: npt.NDArray[Any]) -> None:
+        reach, size = self._reach(box), self.dtype.itemsize
+        if len(reach) * size > max(work.CHUNK_BYTES, size):
+            dim = max(range(len(box.sizes)), key=lambda d: (box.sizes[d] - 1) * self._strides[d])
+            half = box.sizes[dim] // 2
+            for skipped, length in ((0, half), (half, box.sizes[dim] - half)):
+                offsets, sizes = list(box.offsets), list(box.sizes)
+                offsets[dim], sizes[dim] = offsets[dim] + skipped, length
+                part = Box(tuple(offsets), tuple(sizes))
+                self._gather(part, target[part.index_in(box)])
+            return
+        data = np.empty(len(reach) * size, np.uint8)
+        self._read_storage(reach, data)
+        strides = [stride * size for stride in self._strides]
+        target[...] = np.ndarray(box.sizes, target.dtype, data, strides=strides)
+
+    def _read_storage(self, elements: range, out: Bytes) -> None:
+        size = self.dtype.itemsize
+        offset = self.span.offset + elements.start * size
+        Span(self.span.file, offset, len(elements) * size).read_into(out.data)
+
+    def _reach(self, box: Box) -> range:
+        """From the first to the last element of the storage that `box` has."""
+        steps = list(zip(box.offsets, box.sizes, self._strides, strict=True))
+        first = self._first + sum(offset * stride for offset, _, stride in steps)
+        return range(first, first + sum((size - 1) * stride for _, size, stride in steps) + 1)
+
+
+class Run(NamedTuple):
+    array: Array
+    start: int
+    length: int
+
+
+class Joined(Array):
+    """Runs of other arrays, end to end. Zeros fill whatever they leave."""
+
+    def __init__(self, shape: Iterable[int], dtype: Dtype, runs: Iterable[Run]) -> None:
+        super().__init__(shape, dtype)
+        self._runs = [run._replace(array=run.array.cast(dtype)) for run in runs if run.length > 0]
+        for array, start, length in self._runs:
+            if array.dtype != dtype or start < 0 or start + length > array.numel:
+                raise ValueError(f"{array} has no {length} values of {dtype} from {start} on")
+        if (rest := self.numel - sum(run.length for run in self._runs)) > 0:
+            self._runs.append(Run(zeros((rest,), dtype), 0, rest))
+        self._starts = list(accumulate((run.length for run in self._runs), initial=0))
+
+    @classmethod
+    def of(cls, arrays: Iterable[Array], dtype: Dtype, length: int | None = None) -> "Joined":
+        runs = [Run(array, 0, array.numel) for array in arrays]
+        return cls((sum(run.length for run in runs) if length is None else length,), dtype, runs)
+
+    def fill(self, start: int, stop: int, out: Bytes) -> None:
+        index, at, size = bisect_right(self._starts, start) - 1, start, self.dtype.itemsize
+        while at < stop:
+            run, end = self._runs[index], min(stop, self._starts[index + 1])
+            first = run.start + at - self._starts[index]
+            run.array.fill(first, first + end - at, out[(at - start) * size : (end - start) * size])
+            index, at = index + 1, end
+
+
+class Tiled(Array):
+    """Boxes that cover a tensor. Each is opened when it is first read."""
+
+    def __init__(
+        self, shape: Iterable[int], dtype: Dtype, tiles: Mapping[Box, Callable[[], Array]]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._tiles = {box: cache(open_tile) for box, open_tile in tiles.items()}
+        whole, ordered = Box.whole(self.shape), sorted(tiles)
+        if (
+            sum(box.numel for box in ordered) != self.numel
+            or any(box.overlap(whole) != box for box in ordered)
+            or any(a.overlap(b) for a, b in pairwise(ordered))
+        ):
+            raise ValueError(f"the saved parts do not make up a tensor of shape {self.shape}")
+
+    def fill(self, start: int, stop: int, out: Bytes) -> None:
+        for box, target in _boxes(self, start, stop, out):
+            for tile, open_tile in self._tiles.items():
+                if overlap := tile.overlap(box):
+                    # A run of the tensor is, within any box, a run of that box too.
+                    index: Any = (*overlap.index_in(box), ...)  # a view, even with no dimensions
+                    first, place = overlap.start_in(tile), target[index]
+                    if place.flags.c_contiguous:
+                        flat = place.reshape(-1).view(np.uint8)
+                        open_tile().fill(first, first + overlap.numel, flat)
+                    else:
+                        data = open_tile().read(first, first + overlap.numel)
+                        place[...] = data.view(place.dtype).reshape(place.shape)
+
+
+def _boxes(
+    array: Array, start: int, stop: int, out: Bytes
+) -> Iterator[tuple[Box, npt.NDArray[Any]]]:
+    """The boxes of a run, each with its place in `out`."""
+    elements, at = out.view(f"V{array.dtype.itemsize}"), 0
+    for box in Box.covering(array.shape, start, stop):
+        yield box, elements[at : at + box.numel].reshape(box.sizes)
+        at += box.numel

@@ -1,0 +1,77 @@
+"""`diff`: whether two checkpoints hold the same run, whatever their formats and world sizes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import Contents
+from shardwise.formats.deepspeed.model_files import ENGINE
+from shardwise.formats.groups import meaningful_options
+from shardwise.formats.opening import open_checkpoint
+from shardwise.formats.portable import portable
+from shardwise.formats.values import Address, Difference, compare, pairs
+from shardwise.formats.work import Pass, Progress
+
+PARTS = ("model", "tensors", "optimizer")
+
+
+def diff(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    *,
+    only: str | None = None,
+    progress: Progress | None = None,
+) -> list[Difference]:
+    """How the two differ: empty if they are equal, bit for bit.
+
+    `only` narrows it to the "model", to "tensors" (the model and the moments), or to the
+    "optimizer" (those, the steps and the groups), leaving out the scheduler and other `extra`.
+    """
+    if only not in (None, *PARTS):
+        raise ValueError(f"only must be one of {', '.join(PARTS)}, not {only!r}")
+    a, b = (portable(open_checkpoint(Path(path))).without_wrappers() for path in (first, second))
+    found = list(pairs(_meaning(a, b, only), _meaning(b, a, only)))
+    leaves = [pair for pair in found if not isinstance(pair, Difference)]
+    sizes = {address: own.nbytes for address, own, _ in leaves if isinstance(own, Array)}
+    comparing = Pass("comparing", sum(sizes.values()), progress)
+    texts: dict[Address, str | None] = {}
+
+    def run(leaf: tuple[Address, Any, Any]) -> None:
+        texts[leaf[0]] = compare(*leaf[1:])
+        comparing.advance(sizes.get(leaf[0], 0))
+
+    comparing.run(run, leaves)
+    differences = [
+        pair if isinstance(pair, Difference) else Difference(pair[0], texts[pair[0]] or "")
+        for pair in found
+    ]
+    return [difference for difference in differences if difference.text]
+
+
+def _meaning(contents: Contents, other: Contents, only: str | None) -> dict[str, Any]:
+    """An alias counts only where both have it: some formats leave aliases out."""
+    names = other.weights()
+    weights = {n: v for n, v in contents.weights().items() if n in contents.model or n in names}
+    if only == "model":
+        return {"model": weights}
+    if only == "tensors":
+        state = {n: {k: v for k, v in s.items() if k != "step"} for n, s in contents.state.items()}
+        return {"model": weights, "optimizer": {"state": state}}
+    meaning: dict[str, Any] = {"model": weights}
+    if contents.groups is not None or contents.unreadable:
+        meaning["optimizer"] = {"state": contents.state, "param_groups": _groups(contents)}
+    if only is None:
+        meaning["extra"] = {key: value for key, value in contents.extra.items() if key != ENGINE}
+        meaning["extra_by_rank"] = contents.extra_by_rank
+    return meaning
+
+
+def _groups(contents: Contents) -> list[dict[str, Any]]:
+    """Formats differ in whether they list frozen parameters and empty groups."""
+    groups = []
+    for group in contents.require_optimizer():
+        names = [name for name in group["params"] if name in contents.state or not contents.state]
+        if names:
+            groups.append({**meaningful_options(group), "params": dict.fromkeys(names)})
+    return groups

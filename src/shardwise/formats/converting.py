@@ -1,0 +1,160 @@
+"""`convert`: any checkpoint that we read, as any that we write."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.archive_writer import Archiver
+from shardwise.formats.contents import ABOUT, Contents, Hints
+from shardwise.formats.dcp.writer import write_dcp
+from shardwise.formats.deepspeed.target import Request, settle
+from shardwise.formats.deepspeed.writer import write_deepspeed
+from shardwise.formats.destination import check_destination, staged
+from shardwise.formats.dtypes import DTYPES
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.folders import add_side_files
+from shardwise.formats.groups import for_torch, regroup
+from shardwise.formats.opening import open_checkpoint
+from shardwise.formats.output import write_files
+from shardwise.formats.portable import portable
+from shardwise.formats.safetensors_writer import CONFIG, write_hf, write_safetensors
+from shardwise.formats.spans import verify
+from shardwise.formats.work import Progress
+
+TARGETS = ("dcp", "deepspeed", "torch", "safetensors", "hf")
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_TAKEN_BY = {
+    "world_size": ("deepspeed",),
+    "stage": ("deepspeed",),
+    "buffers": ("deepspeed",),
+    "dtype": ("deepspeed", "hf"),
+    "config": ("deepspeed", "hf"),
+}
+_MOST_RANKS = 1 << 16
+# These belong to a run, not to its weights.
+_OF_THE_RUN = (".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
+
+PathLike = str | os.PathLike[str]
+Groups = Sequence[Sequence[str] | Mapping[str, Any]]
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    to: str,
+    *,
+    world_size: int | None = None,
+    stage: int | None = None,
+    dtype: str | None = None,
+    config: PathLike | None = None,
+    groups: PathLike | Groups | None = None,
+    buffers: Sequence[str] | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> list[str]:
+    """Write `source` in the format `to`. Returns notes on anything that had to be assumed.
+
+    Args:
+        to: "dcp" (ours), "deepspeed", "torch", "safetensors" or "hf".
+        world_size, stage: Of the DeepSpeed run that will resume. The default is the source's.
+        dtype: Of that run, or of the weights for "hf", such as "bfloat16".
+        config: That run's `ds_config.json`; or for "hf" a model's `config.json`, or its folder.
+        groups: The optimizer's groups, or a JSON file of them: each is a list of parameter names,
+            or a dictionary of options and, if they change, "params".
+        buffers: Patterns for the names of buffers, if the source does not record them.
+        force: Replace `destination` if it exists.
+    """
+    _check_arguments(to, locals())
+    source, destination = Path(source), Path(destination)
+    check_destination(destination, [source], force=force)
+    contents = _open(source, groups)
+    files = {seal.span.file for seal in contents.seals} | set(contents.side_files.values())
+    check_destination(destination, files | ({Path(config)} if config else set()), force=force)
+    if contents.unreadable and to != "hf" and not (to == "safetensors" == contents.format):
+        contents.require_optimizer()
+    contents = contents if to == "dcp" else portable(contents)
+    contents = contents if to == "deepspeed" else contents.without_wrappers()
+    weights_dtype = DTYPES.get(dtype or "")
+    if to == "deepspeed":
+        own = _read_json(Path(config), dict) if config else None
+        request = Request(world_size, stage, weights_dtype, own, buffers, groups is not None)
+        target = settle(contents, request)
+    elif to == "hf":
+        _choose_model_files(contents, Path(config) if config else None)
+    verify(contents.seals, progress=progress)
+
+    with staged(destination, force=force) as path:
+        if to == "deepspeed":
+            notes = write_deepspeed(target, path, progress)
+        elif to == "hf":
+            notes = write_hf(contents, path, weights_dtype, progress)
+        else:
+            write = {"dcp": write_dcp, "torch": _write_torch, "safetensors": write_safetensors}[to]
+            notes = write(contents, path, progress)
+        for name, file in contents.side_files.items() if path.is_dir() else ():
+            if not (path / name).exists():
+                with blaming(f"cannot copy {file}"):
+                    shutil.copyfile(file, path / name)
+    return contents.notes + notes
+
+
+def _check_arguments(to: str, given: Mapping[str, Any]) -> None:
+    if to not in TARGETS:
+        raise ValueError(f"--to must be one of {', '.join(TARGETS)}, not {to!r}")
+    for name, targets in _TAKEN_BY.items():
+        if given[name] is not None and to not in targets:
+            reason = ": this format loads at any" if name in ("world_size", "stage") else ""
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} is only for --to {' or '.join(targets)}{reason}")
+    if given["world_size"] is not None and not 1 <= given["world_size"] <= _MOST_RANKS:
+        raise ValueError(f"--world-size must be from 1 to {_MOST_RANKS}, not {given['world_size']}")
+    if given["stage"] not in (None, 0, 1, 2, 3):
+        raise ValueError(f"--stage must be 0, 1, 2 or 3, not {given['stage']}")
+    if given["dtype"] not in (None, *_DTYPES):
+        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {given['dtype']!r}")
+
+
+def _open(source: Path, groups: PathLike | Groups | None) -> Contents:
+    if groups is None:
+        return open_checkpoint(source)
+    given = _read_json(Path(groups), list) if isinstance(groups, str | os.PathLike) else groups
+    wanted = [dict(group) if isinstance(group, Mapping) else {"params": group} for group in given]
+    names = [group.get("params", []) for group in wanted]
+    if not all(isinstance(own, list | tuple) and set(map(type, own)) <= {str} for own in names):
+        raise ValueError('--groups must be a list of lists of names, or of {"params": names, ...}')
+    return regroup(open_checkpoint(source, Hints(groups=names)), wanted)
+
+
+def _choose_model_files(contents: Contents, config: Path | None) -> None:
+    if config and config.is_dir():
+        _read_json(config / CONFIG, dict)
+        add_side_files(other := Contents(config, "hf"), config)
+        contents.side_files |= other.side_files
+    elif config:
+        _read_json(config, dict)
+        contents.side_files[CONFIG] = config
+    own = contents.side_files
+    contents.side_files = {n: file for n, file in own.items() if not n.endswith(_OF_THE_RUN)}
+
+
+def _write_torch(contents: Contents, file: Path, progress: Progress | None) -> list[str]:
+    saved = {"model": contents.weights(), "extra": contents.extra, ABOUT: contents.about()}
+    if contents.groups is not None:
+        groups = list(map(for_torch, contents.groups))
+        saved["optimizer"] = {"state": contents.state, "param_groups": groups}
+    archiver = Archiver()
+    write_files({file: archiver.parts(saved)}, progress)
+    left = ", ".join(contents.side_files)
+    return archiver.notes() + ([f"one file has no place for {left}"] if left else [])
+
+
+def _read_json(file: Path, kind: type) -> Any:
+    with blaming(file):
+        value = json.loads(file.read_bytes())
+    if not isinstance(value, kind):
+        raise CheckpointError(f"{file} must hold a JSON {'object' if kind is dict else 'list'}")
+    return value

@@ -1,0 +1,1 @@
+"""Torch's distributed checkpoints, which with a manifest are also ours."""

@@ -1,0 +1,142 @@
+"""Reading a distributed checkpoint, ours or plain torch's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.arrays import Array, Tiled
+from shardwise.formats.boxes import Box
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.dcp.folder import METADATA, is_committed, metadata_path
+from shardwise.formats.dcp.manifest import FORMAT, MANIFEST, Manifest
+from shardwise.formats.dcp.metadata import Entries, TensorEntry, read_metadata
+from shardwise.formats.dtypes import DTYPES, Dtype
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, inside
+from shardwise.formats.spans import Seal, Span
+from shardwise.formats.state_dicts import interpret
+from shardwise.formats.unpickle import read_archive
+from shardwise.formats.values import Address, dotted
+
+_RANK = re.compile(r"__(\d+)_")
+
+
+class Stored:
+    """`tree` is the nested dictionary that was saved."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest: Manifest | None = None
+        if is_committed(folder):
+            self.manifest = Manifest.read(folder)
+            entries, _ = read_metadata(metadata_path(folder, self.manifest))
+        else:
+            entries, is_ours = read_metadata(folder / METADATA)
+            if is_ours:
+                raise MissingFilesError([folder / MANIFEST], format=FORMAT)
+        owners = {
+            span: dotted(address)
+            for address, entry in reversed(entries.items())
+            for span in ([entry] if isinstance(entry, Span) else entry.parts.values())
+        }
+        checksums: dict[Span, int | None] = dict.fromkeys(owners) | dict(self._checksums())
+        self._seals = {s: Seal(s, crc, owners.get(s, "a record")) for s, crc in checksums.items()}
+        self.seals = list(self._seals.values())
+        ranks = [int(match[1]) for span in checksums if (match := _RANK.match(span.file.name))]
+        self.world_size = self.manifest.world_size if self.manifest else max(ranks, default=0) + 1
+        self._check_sizes()
+        with blaming(folder / METADATA):
+            self.tree: dict[str, Any] = _nest(self._values(entries), 0) if entries else {}
+
+    def _values(self, entries: Entries) -> dict[Address, Any]:
+        values = {}
+        for address, entry in entries.items():
+            if isinstance(entry, TensorEntry):
+                values[address] = self._array(address, entry)
+                continue
+            if self.manifest:
+                self._seals[entry].check()
+            with blaming(f"{entry.file} ({dotted(address)})"):
+                values[address] = read_archive(entry).value
+        return values
+
+    def _array(self, address: Address, entry: TensorEntry) -> Array:
+        for box, span in entry.parts.items():
+            if box.numel * entry.dtype.itemsize > span.length:
+                raise CheckpointError(
+                    f"{self.folder / METADATA} gives {dotted(address)} more values than "
+                    f"{span.file.name} has for it"
+                )
+        tiles = {
+            box: partial(_open_tile, span, box, entry.dtype, address)
+            for box, span in entry.parts.items()
+        }
+        with blaming(f"{self.folder / METADATA} ({dotted(address)})"):
+            return Tiled(entry.shape, entry.dtype, tiles)
+
+    def _checksums(self) -> Iterator[tuple[Span, int]]:
+        for name, records in self.manifest.records.items() if self.manifest else ():
+            file = inside(self.folder, name, self.folder / MANIFEST)
+            offsets = accumulate((length for length, _ in records), initial=0)
+            for offset, (length, checksum) in zip(offsets, records, strict=False):
+                yield Span(file, offset, length), checksum
+
+    def _check_sizes(self) -> None:
+        sizes: dict[Path, int] = {}
+        if self.manifest:  # a rank may have had nothing to write
+            sizes = {self.folder / name: 0 for name in self.manifest.records}
+        for span in self._seals:
+            sizes[span.file] = max(sizes.get(span.file, 0), span.offset + span.length)
+        if missing := sorted(file for file in sizes if not file.is_file()):
+            kind = FORMAT if self.manifest else "dcp"
+            raise MissingFilesError(missing, format=kind, world_size=self.world_size)
+        for file, size in sorted(sizes.items()):
+            if (found := file.stat().st_size) < size:
+                raise CheckpointError(f"{file} is truncated: it has {found} of {size} bytes")
+            if found > size and self.manifest:
+                raise CheckpointError(f"{file} is damaged: it has {found} bytes, not {size}")
+
+
+def is_dcp(folder: Path) -> bool:
+    if is_committed(folder):  # unless that is another program's file of the same name
+        return any(folder.glob(f"{METADATA}*")) or any(folder.glob("*.distcp"))
+    return (folder / METADATA).is_file()
+
+
+def read_dcp(folder: Path, hints: Hints) -> Contents:
+    stored = Stored(folder)
+    tree, manifest = stored.tree, stored.manifest
+    contents = Contents(
+        folder, FORMAT if manifest else "dcp", stored.world_size, seals=stored.seals
+    )
+    if manifest is None:
+        return interpret(contents, tree, hints)
+    contents.model = {n: v for n, v in tree.get("model", {}).items() if n not in manifest.ties}
+    contents.ties, contents.buffers = manifest.ties, manifest.buffers
+    contents.optimizer, contents.dtype = manifest.optimizer, DTYPES.get(manifest.dtype or "")
+    optimizer = tree.get("optimizer", {})
+    contents.state, contents.groups = optimizer.get("state", {}), optimizer.get("param_groups")
+    contents.extra, contents.extra_by_rank = tree.get("extra", {}), tree.get("extra_by_rank", {})
+    return contents
+
+
+def _open_tile(span: Span, box: Box, dtype: Dtype, address: Address) -> Array:
+    with blaming(f"{span.file} ({dotted(address)})"):
+        tile: Array = read_archive(span).value
+        if (tile.shape, tile.dtype) != (box.sizes, dtype):
+            raise ValueError(f"a record is {tile}, not of shape {box.sizes} and type {dtype}")
+        return tile
+
+
+def _nest(values: Mapping[Address, Any], depth: int) -> Any:
+    """Entries that share their first `depth` keys, nested again as they were saved."""
+    if len(values) == 1 and len(address := next(iter(values))) == depth:
+        return values[address]
+    branches: dict[str | int, dict[Address, Any]] = {}
+    for address, value in values.items():
+        branches.setdefault(address[depth], {})[address] = value
+    tree = {key: _nest(below, depth + 1) for key, below in branches.items()}
+    is_list = tree.keys() == set(range(len(tree)))
+    return [tree[index] for index in range(len(tree))] if is_list else tree

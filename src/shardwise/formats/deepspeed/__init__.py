@@ -1,0 +1,1 @@
+"""DeepSpeed's native and universal checkpoints."""

@@ -1,0 +1,108 @@
+"""How ZeRO cuts parameters among ranks. Reading and writing both follow these rules.
+
+Stages 1 and 2 join a group's parameters, pad them to a multiple of twice the ranks, and cut that.
+Stage 3 pads and cuts each parameter alone, and joins a rank's slices into *sub-groups*.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from shardwise.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, Dtype
+
+T = TypeVar("T")
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_DEFAULT_SUB_GROUP_SIZE = 10**9
+_ALIGNED_BYTES = 16
+
+
+class Config:
+    """The keys of a `ds_config.json` that decide a checkpoint's layout."""
+
+    def __init__(self, config: object) -> None:
+        # A run that was given a path saves only the path.
+        self.is_known = isinstance(config, dict)
+        self.keys: dict[str, Any] = config if isinstance(config, dict) else {}
+        zero = self.keys.get("zero_optimization")
+        self.zero: dict[str, Any] = zero if isinstance(zero, dict) else {}
+
+    @property
+    def stage(self) -> int | None:
+        return stage if isinstance(stage := self.zero.get("stage"), int) else None
+
+    @property
+    def dtype(self) -> Dtype | None:
+        sections = {"bf16": BFLOAT16, "bfloat16": BFLOAT16, "fp16": FLOAT16}
+        switches = {(self.keys.get(key) or {}).get("enabled"): key for key in sections}
+        if True in switches:
+            return sections[switches[True]]
+        return FLOAT32 if self.is_known and "auto" not in switches else None
+
+    @property
+    def is_round_robin(self) -> bool:
+        return self.zero.get("round_robin_gradients") is True
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.zero.get("parameter_alignment") is True
+
+    @property
+    def sub_group_size(self) -> float:
+        size = self.zero.get("sub_group_size")
+        return size if isinstance(size, int | float) else _DEFAULT_SUB_GROUP_SIZE
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        device = (self.zero.get("offload_optimizer") or {}).get("device", "none")
+        return device != "none" or self.zero.get("cpu_offload") is True
+
+    @property
+    def adam_options(self) -> dict[str, Any] | None:
+        """If DeepSpeed builds the optimizer, and that is Adam or AdamW."""
+        section = self.keys.get("optimizer") or {}
+        kind, options = str(section.get("type")).lower(), section.get("params") or {}
+        if kind not in ("adam", "adamw"):
+            return None
+        return {**options, "adam_w_mode": kind == "adamw" or options.get("adam_w_mode", True)}
+
+
+def partition_size(numel: int, ranks: int) -> int:
+    """Of a group at stage 1 or 2."""
+    return -(-numel // (2 * ranks)) * 2
+
+
+def slice_size(shape: tuple[int, ...], ranks: int) -> int:
+    """Of a parameter at stage 3."""
+    return -(-math.prod(shape) // ranks)
+
+
+def alignment_gaps(shapes: Shapes, dtype: Dtype) -> list[int]:
+    gaps = [-math.prod(shape) % (_ALIGNED_BYTES // dtype.itemsize) for shape in shapes.values()]
+    return [*gaps[:-1], 0]
+
+
+def round_robin(items: Sequence[T], ranks: int) -> list[T]:
+    return [item for rank in range(min(ranks, len(items))) for item in items[rank::ranks]]
+
+
+def undo_round_robin(items: Sequence[T], ranks: int) -> list[T]:
+    origins = round_robin(range(len(items)), ranks)
+    return [items[place] for place in sorted(range(len(items)), key=origins.__getitem__)]
+
+
+def sub_groups(shapes: Shapes, ranks: int, size: float) -> Iterator[list[str]]:
+    """Their boundaries move with the number of ranks."""
+    if size >= sum(slice_size(shape, ranks) for shape in shapes.values()):
+        yield list(shapes)
+        return
+    names, filled = [], 0
+    for name, shape in shapes.items():
+        names.append(name)
+        filled += slice_size(shape, ranks)
+        if filled >= size:
+            yield names
+            names, filled = [], 0
+    if names:
+        yield names

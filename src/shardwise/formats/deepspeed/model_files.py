@@ -1,0 +1,146 @@
+"""The model files: everything but the masters and the optimizer's state."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.arrays import Array, Joined, Run
+from shardwise.formats.contents import Contents
+from shardwise.formats.deepspeed import files
+from shardwise.formats.deepspeed.layout import Config, Shapes, slice_size
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, some
+from shardwise.formats.merging import merge
+from shardwise.formats.state_dicts import take_model
+from shardwise.formats.unpickle import read_file
+from shardwise.formats.values import dotted, first_difference
+
+#: The key of `extra` for the engine's own records, which only DeepSpeed has a use for.
+ENGINE = "deepspeed"
+#: In client state: what differed between ranks, where there is no file for each.
+BY_RANK = "extra_by_rank"
+
+ENGINE_KEYS = (
+    *("global_steps", "global_samples", "skipped_steps", "ds_config", "ds_version"),
+    *("data_sampler", "random_ltd", "sparse_tensor_module_names", "csr_tensor_module_names"),
+    *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+)
+LAYOUT_KEYS = (
+    *("module", "buffer_names", "optimizer", "param_shapes", "shared_params"),
+    *("frozen_param_shapes", "frozen_param_fragments", "dp_world_size", "mp_world_size"),
+)
+_AGREED_KEYS = (
+    *("global_steps", "skipped_steps", "dp_world_size", "param_shapes", "frozen_param_shapes"),
+    "lr_scheduler",
+)
+
+
+class ModelFiles:
+    """One file, or at stage 3 one for each rank. It fills `contents` as far as they go."""
+
+    def __init__(self, contents: Contents) -> None:
+        folder = contents.path
+        ranked = files.rank_files(folder, "model")
+        self.is_sliced = bool(ranked)
+        self.path = next(iter(ranked.values()), folder / files.MODEL_FILE)
+        if not self.path.is_file():
+            raise MissingFilesError([self.path], format="deepspeed")
+        self._contents, self._by_file = contents, {self.path: self._read(contents, self.path)}
+        self.first: dict[str, Any] = self._by_file[self.path]
+        with blaming(self.path):
+            self.config = Config(self.first.get("ds_config"))
+            self.world_size = int(self.first["dp_world_size"])
+            if self.world_size < 1:
+                raise ValueError(f"it has {self.world_size} ranks")
+            if self.first.get("mp_world_size", 1) != 1:
+                raise CheckpointError(
+                    f"{self.path} is of a tensor- or pipeline-parallel run, which is not supported"
+                )
+        self._paths = list(ranked.values())
+
+    @property
+    def shapes(self) -> list[Shapes]:
+        """For each group, or at stage 3 each sub-group, in the order of the flat tensors."""
+        saved = self.first.get("param_shapes") or []
+        tables = [saved] if isinstance(saved, dict) else saved
+        return [{name: tuple(shape) for name, shape in table.items()} for table in tables]
+
+    def read(self) -> None:
+        for path in self._paths[1:]:
+            self._by_file[path] = self._read(self._contents, path)
+        for key in _AGREED_KEYS:
+            merge({file: saved.get(key) for file, saved in self._by_file.items()}, (key,))
+        with blaming(self.path):
+            self._take_weights()
+            self._take_extra()
+
+    @staticmethod
+    def _read(contents: Contents, path: Path) -> dict[str, Any]:
+        saved, seals = read_file(path)
+        if not (isinstance(saved, dict) and isinstance(saved.get("module"), dict)):
+            raise CheckpointError(f"{path} is not the model file of a data-parallel DeepSpeed run")
+        contents.seals += seals
+        return saved
+
+    def _take_weights(self) -> None:
+        contents, module = self._contents, self.first["module"]
+        buffers = self.first.get("buffer_names")
+        contents.buffers = None if buffers is None else [n for n in buffers if n in module]
+        shared = self.first.get("shared_params") or {}
+        trained = {name for table in self.shapes for name in table}
+        # Empty parameters all have the same address, and so are recorded as one.
+        ties = {a: n for a, n in dict(shared).items() if a in module and a not in trained}
+        take_model(contents, {name: value for name, value in module.items() if name not in ties})
+        contents.ties |= {alias: contents.ties.get(name, name) for alias, name in ties.items()}
+        weights = [
+            module[n] for n in module if n in trained or not (trained or n in (buffers or ()))
+        ]
+        floats = (w.dtype for w in weights if isinstance(w, Array) and w.dtype.is_float)
+        contents.dtype = next(floats, self.config.dtype)
+        if self.is_sliced:
+            self._join_frozen(trained)
+
+    def _join_frozen(self, trained: set[str]) -> None:
+        contents, shapes = self._contents, self.first.get("frozen_param_shapes") or {}
+        for name, shape in shapes.items():
+            if name in trained:
+                continue
+            size, runs = slice_size(tuple(shape), self.world_size), []
+            for file, saved in self._by_file.items():
+                with blaming(file):
+                    fragment = saved["frozen_param_fragments"][name]
+                    if fragment.numel != size:
+                        raise ValueError(f"it has {fragment.numel} values of {name}, not {size}")
+                runs.append(Run(fragment, 0, size))
+            contents.model[name] = Joined(shape, runs[0].array.dtype, runs)
+        known = {*trained, *shapes, *(contents.buffers or ())}
+        if lost := [n for n, v in contents.model.items() if n not in known and _is_placeholder(v)]:
+            contents.notes.append(f"{self.path.name} has no values for {some(lost)}")
+            contents.model = {n: value for n, value in contents.model.items() if n not in lost}
+            contents.ties = {a: name for a, name in contents.ties.items() if name not in lost}
+
+    def _take_extra(self) -> None:
+        """Client state may differ between ranks, as random state does."""
+        contents = self._contents
+        engine = {key: self.first[key] for key in ENGINE_KEYS if key in self.first}
+        for rank, saved in enumerate(self._by_file.values()):
+            for key, value in _client_state(saved).items():
+                if key == BY_RANK:
+                    contents.extra_by_rank |= value
+                elif difference := first_difference(contents.extra.setdefault(key, value), value):
+                    contents.extra_by_rank.setdefault(str(rank), {})[key] = value
+                    where = dotted((key, *difference.address))
+                    note = f"client state {where} differs between ranks, and is kept for each"
+                    contents.notes += [note] * (note not in contents.notes)
+        contents.extra[ENGINE] = engine
+
+
+def _client_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        str(key): value
+        for key, value in saved.items()
+        if key not in (*ENGINE_KEYS, *LAYOUT_KEYS) and not (key == "lr_scheduler" and value is None)
+    }
+
+
+def _is_placeholder(value: object) -> bool:
+    return isinstance(value, Array) and value.shape in ((0,), (1,))

@@ -1,0 +1,118 @@
+"""Reading a DeepSpeed tag folder of any stage."""
+
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.deepspeed import files, unsharded, zero
+from shardwise.formats.deepspeed.layout import undo_round_robin
+from shardwise.formats.deepspeed.model_files import ENGINE, ModelFiles
+from shardwise.formats.deepspeed.universal import read_universal
+from shardwise.formats.dtypes import BFLOAT16
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.merging import merge
+from shardwise.formats.unpickle import read_file
+from shardwise.formats.values import Inert
+
+# Of what a ZeRO or 16-bit optimizer saves, these only say how the tensors are cut, or are them.
+_LAYOUT_KEYS = {
+    *(zero.WRAPPER, zero.BASE, zero.ELASTIC_STEP, zero.PARTITIONS, zero.FLAT_GROUPS, zero.GAPS),
+    *(unsharded.MASTERS, unsharded.FLAT_MASTERS, "names", "state", "param_groups"),
+    *("zero_stage", "partition_count", "group_paddings", "param_slice_mappings", "ds_version"),
+}
+
+
+def read_deepspeed(folder: Path, hints: Hints) -> Contents:
+    files.refuse_model_parallel(folder)
+    is_universal = (folder / files.UNIVERSAL_FOLDER).is_dir()
+    contents = Contents(folder, "deepspeed-universal" if is_universal else "deepspeed")
+    model = ModelFiles(contents)
+    has_rank_files = not is_universal and bool(
+        model.first.get("param_shapes") or files.rank_files(folder, "optim")
+    )
+    files.require_ranks(
+        folder,
+        model.world_size,
+        ["model"] * model.is_sliced + ["optim"] * has_rank_files,
+        bf16=model.config.dtype == BFLOAT16,
+        stage=3 if model.is_sliced else model.config.stage,
+        step=model.first.get("global_steps"),
+    )
+    model.read()
+    contents.world_size, contents.stage = model.world_size, 3 if model.is_sliced else 0
+    contents.writer = f"DeepSpeed {model.first.get('ds_version') or 'before 0.4'}"
+    if has_rank_files:
+        wrappers = _read_ranks(contents, model)
+    elif is_universal:
+        wrappers = {model.path: read_universal(contents, model)}
+    else:
+        wrappers = {model.path: model.first.get("optimizer") or {}}
+        if wrappers[model.path]:
+            with blaming(model.path):
+                unsharded.read_unsharded(contents, model.path, wrappers[model.path], hints)
+    if (has_rank_files or is_universal) and not model.is_sliced:
+        # The BF16 optimizer records no stage.
+        stage = next(iter(wrappers.values())).get("zero_stage", 1)
+        contents.stage = stage.arguments[0] if isinstance(stage, Inert) else int(stage)
+        _restore_order(contents, model)
+    _settle_options(contents, model)
+    contents.extra[ENGINE]["optimizer_step"] = contents.step
+    contents.extra[ENGINE]["optimizer"] = merge(
+        {file: _own_state(saved) for file, saved in wrappers.items()}, ("optimizer",)
+    )
+    return contents
+
+
+def _read_ranks(contents: Contents, model: ModelFiles) -> dict[Path, Any]:
+    ranks = {}
+    for file in files.rank_files(contents.path, "optim").values():
+        saved, seals = read_file(file)
+        contents.seals += seals
+        with blaming(file):
+            ranks[file] = wrapper = saved[zero.WRAPPER]
+            counts = wrapper["partition_count"]
+            if set(counts if isinstance(counts, list) else [counts]) != {model.world_size}:
+                raise CheckpointError(
+                    f"{file} is cut into {counts} parts and the run has {model.world_size} ranks: "
+                    "it is of another run, or of MiCS or expert parallelism, which we lack"
+                )
+            # Early releases keep the shapes here.
+            model.first["param_shapes"] = model.first.get("param_shapes") or saved["param_shapes"]
+    with blaming(next(iter(ranks))):
+        read = zero.read_slices if model.is_sliced else zero.read_partitions
+        read(contents, ranks, model.shapes)
+    return ranks
+
+
+def _restore_order(contents: Contents, model: ModelFiles) -> None:
+    """Without a config to say so, round robin shows as the one way back to the model's order."""
+    places = {name: place for place, name in enumerate(model.first["module"])}
+
+    def are_in_order(lists: list[list[str]]) -> bool:
+        return all(names == sorted(names, key=lambda n: places.get(n, -1)) for names in lists)
+
+    groups = contents.groups or []
+    saved = [group["params"] for group in groups]
+    undone = [undo_round_robin(names, model.world_size) for names in saved]
+    if model.config.is_round_robin or (not model.config.is_known and are_in_order(undone)):
+        for group, names in zip(groups, undone, strict=True):
+            group["params"] = names
+        if not (model.config.is_known or are_in_order(saved)):
+            contents.extra[ENGINE]["ds_config"] = {
+                "zero_optimization": {"round_robin_gradients": True}
+            }
+
+
+def _settle_options(contents: Contents, model: ModelFiles) -> None:
+    adam = model.config.adam_options
+    for group in contents.groups or ():
+        if adam and not adam["adam_w_mode"]:  # which DeepSpeed's own Adams keep out of the groups
+            group.setdefault("decoupled_weight_decay", False)
+
+
+def _own_state(wrapper: dict[str, Any]) -> dict[str, Any]:
+    """The loss scaler becomes plain data, which every format can carry."""
+    own = {key: value for key, value in wrapper.items() if key not in _LAYOUT_KEYS}
+    if isinstance(scaler := own.get("loss_scaler"), Inert):
+        own["loss_scaler"] = {"class": scaler.name.rpartition(".")[2], "state": scaler.state}
+    return own

@@ -1,0 +1,102 @@
+"""Writing native DeepSpeed files, at any stage and world size."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.archive_writer import Archiver
+from shardwise.formats.arrays import Array, zeros
+from shardwise.formats.deepspeed import files, optimizer_writer, zero
+from shardwise.formats.deepspeed.model_files import BY_RANK, ENGINE, ENGINE_KEYS, LAYOUT_KEYS
+from shardwise.formats.deepspeed.optimizer_writer import FRAGMENT, SCALERS, VERSION
+from shardwise.formats.deepspeed.target import Target
+from shardwise.formats.dtypes import BFLOAT16
+from shardwise.formats.errors import CheckpointError, some
+from shardwise.formats.output import write_files
+from shardwise.formats.pickling import PLAIN_DATA
+from shardwise.formats.values import Size
+from shardwise.formats.work import Progress
+
+# DeepSpeed loads with the guard off, so client state can keep these classes, which only hold data.
+_TRUSTED = {*PLAIN_DATA, *SCALERS.values(), FRAGMENT, "argparse.Namespace", "pathlib.PosixPath"}
+# `ds_to_universal` refuses a checkpoint that gives none.
+_UNIVERSAL_VERSION = 0.4
+
+
+def write_deepspeed(target: Target, root: Path, progress: Progress | None) -> list[str]:
+    ranks, stage = target.world_size, target.stage
+    common = {**_engine_state(target), "dp_world_size": ranks, "mp_world_size": 1}
+    saved: dict[str, Any] = {}
+    if stage == 0:
+        common |= {"optimizer": optimizer_writer.whole(target), "param_shapes": None}
+    else:
+        build = optimizer_writer.sliced if stage == 3 else optimizer_writer.partitioned
+        wrappers, shapes = build(target)
+        common |= {"optimizer": None, "param_shapes": shapes}
+        about = {key: common[key] for key in ("ds_config", "ds_version")}
+        for rank, wrapper in enumerate(wrappers):
+            name = files.optimizer_file(rank, bf16=target.dtype == BFLOAT16)
+            saved[name] = {zero.WRAPPER: wrapper, **about}
+    for rank in range(ranks if stage == 3 else 1):
+        name = files.model_file(rank) if stage == 3 else files.MODEL_FILE
+        saved[name] = {**_weights(target, rank), **common, **_client_state(target, rank)}
+    if stage in (0, 3) and not all("lr" in group for group in target.groups):
+        target.notes.append(
+            f"at stage {stage} DeepSpeed cannot step without the groups' options: give lr, betas, "
+            "eps and weight_decay with --groups"
+        )
+
+    archiver, tag = Archiver(_TRUSTED), f"global_step{common['global_steps']}"
+    planned = {root / tag / name: archiver.parts(value) for name, value in saved.items()}
+    write_files(planned | {root / "latest": [tag.encode()]}, progress)
+    return target.notes + archiver.notes()
+
+
+def _engine_state(target: Target) -> dict[str, Any]:
+    engine, config = target.engine, target.config
+    # A run that has gone on elsewhere still carries the counts from when it left.
+    since = (target.contents.step or 0) - (engine.get("optimizer_step") or 0)
+    return {
+        "universal_checkpoint_info": {"universal_checkpoint_version": _UNIVERSAL_VERSION},
+        **{key: engine[key] for key in ENGINE_KEYS if key in engine},
+        "global_steps": int(engine.get("global_steps", 0) + since),
+        "skipped_steps": engine.get("skipped_steps", 0),
+        "ds_config": config.keys | {"zero_optimization": config.zero | {"stage": target.stage}},
+        "ds_version": engine.get("ds_version") or VERSION,
+    }
+
+
+def _weights(target: Target, rank: int) -> dict[str, Any]:
+    contents, is_sliced = target.contents, target.stage == 3
+    module: dict[str, Any] = {}
+    for name, value in contents.model.items():
+        is_trained = isinstance(value, Array) and name not in (*target.buffers, *target.frozen)
+        module[name] = value.cast(target.dtype) if is_trained else value
+    # Buffers are there too, in case one is in truth a frozen weight.
+    fragments = OrderedDict((name, module[name]) for name in (*target.frozen, *target.buffers))
+    if is_sliced:
+        fragments = OrderedDict(
+            (name, optimizer_writer.slices([module[name]], rank, target.world_size))
+            for name in target.frozen
+        )
+        for name in (*target.frozen, *(n for group in target.groups for n in group["params"])):
+            module[name] = zeros((0,), module[name].dtype)
+    shapes = OrderedDict((name, Size(contents.model[name].shape)) for name in target.frozen)
+    aliases = {alias: module[name] for alias, name in contents.ties.items()}
+    return {
+        "module": OrderedDict(module | aliases),
+        "buffer_names": target.buffers,
+        "shared_params": contents.ties,
+        "frozen_param_shapes": shapes if target.stage else None,
+        "frozen_param_fragments": fragments if target.stage else None,
+    }
+
+
+def _client_state(target: Target, rank: int) -> dict[str, Any]:
+    contents = target.contents
+    state = {"lr_scheduler": None} | {k: v for k, v in contents.extra.items() if k != ENGINE}
+    if taken := state.keys() & {*ENGINE_KEYS, *LAYOUT_KEYS, BY_RANK} - {"global_steps"}:
+        raise CheckpointError(f"extra.{some(taken)} has a name that DeepSpeed keeps for itself")
+    if (target.stage, target.world_size) == (3, contents.world_size):
+        return state | contents.extra_by_rank.get(str(rank), {})
+    return state | ({BY_RANK: contents.extra_by_rank} if contents.extra_by_rank else {})

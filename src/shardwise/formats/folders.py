@@ -1,0 +1,104 @@
+"""The folders of Trainer, Accelerate and `save_pretrained`, where each part has its own file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats import safetensors_reader
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.dcp.reader import Stored
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming
+from shardwise.formats.merging import merge
+from shardwise.formats.safetensors_writer import INDEX
+from shardwise.formats.state_dicts import interpret
+from shardwise.formats.unpickle import read_file
+
+TRAINER_STATE = "trainer_state.json"
+
+# In the order in which they win. A star stands for the rank.
+_WEIGHTS = (
+    "pytorch_model_fsdp_0",
+    "pytorch_model_fsdp.bin",
+    "pytorch_model_fsdp_0_rank*.bin",
+    "pytorch_model_fsdp_rank*.bin",
+    "model.safetensors",
+    INDEX,
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_OPTIMIZERS = ("optimizer_0", "optimizer.bin", "optimizer.pt", "optimizer_0_rank*.bin")
+_SECOND_PARTS = ("optimizer_1*", "model_1.safetensors", "pytorch_model_1.bin", "*_fsdp_1*")
+_SCHEDULERS = ("scheduler.pt", "scheduler.bin")
+# Copied as they are, and never opened.
+_SIDE_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"),
+    *("training_args.bin", "rng_state*.pth", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
+    *("sampler*.bin", "dl_state_dict*.bin", "scaler.pt", *_SCHEDULERS),
+)
+_RANK = re.compile(r"rank(\d+)\.bin")
+
+
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in (*_WEIGHTS, "*.safetensors"))
+
+
+def read_folder(folder: Path, hints: Hints) -> Contents:
+    if second := [path for pattern in _SECOND_PARTS for path in folder.glob(pattern)]:
+        raise CheckpointError(f"{second[0]} is of a second model or optimizer; one is the limit")
+    contents = Contents(folder, "hf")
+    weights = _find(folder, _WEIGHTS) or sorted(folder.glob("*.safetensors"))
+    if is_indexed := weights[0].name.endswith(".index.json"):
+        weights = safetensors_reader.indexed_files(weights[0])
+    contents.is_in_order = weights[0].suffix != ".safetensors" and not is_indexed
+    if weights[0].suffix == ".safetensors":
+        tree = {"model": safetensors_reader.read_arrays(weights)}
+        if safetensors_reader.has_our_keys(tree["model"]):
+            return safetensors_reader.from_our_keys(folder, tree["model"])
+    else:
+        tree = {"model": _read_part(contents, weights, "model")}
+    if optimizer := _find(folder, _OPTIMIZERS):
+        tree["optimizer"] = _read_part(contents, optimizer, "optimizer")
+    if optimizer or "fsdp" in weights[0].name:
+        contents.format = "trainer" if (folder / TRAINER_STATE).exists() else "accelerate"
+    return interpret(contents, tree, hints, optimizer[0] if optimizer else None)
+
+
+def add_side_files(contents: Contents, folder: Path) -> None:
+    """Trainer's scheduler and progress also go in `extra`, which every format has."""
+    for file in sorted({file for pattern in _SIDE_FILES for file in folder.glob(pattern)}):
+        is_own = file.name == "manifest.json" or file.name.endswith(".index.json")
+        if file.is_file() and not is_own:
+            contents.side_files[file.name] = file
+    if contents.groups is None and contents.unreadable is None:
+        return
+    for name in set(_SCHEDULERS) & contents.side_files.keys():
+        contents.extra.setdefault("lr_scheduler", read_file(folder / name).value)
+    if file_of_state := contents.side_files.get(TRAINER_STATE):
+        with blaming(file_of_state):
+            contents.extra.setdefault("trainer_state", json.loads(file_of_state.read_bytes()))
+
+
+def _find(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    for pattern in patterns:
+        found = list(folder.glob(pattern))
+        if found and "*" in pattern:
+            found = [folder / pattern.replace("*", str(rank)) for rank in range(len(found))]
+            if missing := [file for file in found if not file.is_file()]:
+                raise MissingFilesError(missing, format="accelerate")
+        if found:
+            return found
+    return []
+
+
+def _read_part(contents: Contents, paths: list[Path], key: str) -> Any:
+    if paths[0].is_dir():
+        stored = Stored(paths[0])
+        contents.seals += stored.seals
+        contents.world_size = stored.world_size
+        return stored.tree.get(key, stored.tree)
+    archives = {path: read_file(path) for path in paths}
+    contents.seals += [seal for archive in archives.values() for seal in archive.seals]
+    if _RANK.search(paths[0].name):
+        contents.world_size = len(paths)
+    return merge({path: archive.value for path, archive in archives.items()}, (key,))

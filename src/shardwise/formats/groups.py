@@ -1,0 +1,80 @@
+"""Parameter groups: what their options mean, and putting parameters into others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwise.formats.contents import Contents
+from shardwise.formats.errors import CheckpointError, some
+from shardwise.formats.values import first_difference
+
+Group = dict[str, Any]
+
+# These choose a kernel, or repeat what is kept elsewhere.
+_WITHOUT_MEANING = {"capturable", "differentiable", "foreach", "fused", "param_names", "step"}
+# Some of Adam's implementations have these, and the others behave as if they had.
+_IMPLIED = {
+    "amsgrad": False,
+    "bias_correction": True,
+    "decoupled_weight_decay": True,
+    "maximize": False,
+}
+
+
+def meaningful_options(group: Mapping[str, Any]) -> Group:
+    """The options that say what is computed, whichever library computes it."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in {"params", *_WITHOUT_MEANING} and _IMPLIED.get(key, ...) is not value
+    }
+
+
+def for_torch(group: Group) -> Group:
+    """Adam's options, with those that torch's AdamW looks for in a distributed checkpoint."""
+    if "betas" not in group:
+        return group
+    switches = dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
+    return {**switches, "foreach": None, "fused": None, "decoupled_weight_decay": True, **group}
+
+
+def group_by_options(options: Mapping[str, Group]) -> list[Group]:
+    """From each parameter's own options, the fewest groups."""
+    groups: list[tuple[Group, list[str]]] = []
+    for name, own in options.items():
+        same = next((group for group in groups if not first_difference(group[0], own)), None)
+        if same is None:
+            groups.append(same := (own, []))
+        same[1].append(name)
+    return [{**shared, "params": names} for shared, names in groups]
+
+
+def regroup(contents: Contents, wanted: Sequence[Mapping[str, Any]]) -> Contents:
+    """Each new group has its own options, and for the rest those that its members agree on."""
+    saved = contents.require_optimizer()
+    home = {name: group for group in saved for name in group["params"]}
+    groups = []
+    for index, own in enumerate(wanted):
+        listed = own.get("params", saved[index]["params"] if index < len(saved) else ())
+        names = [contents.ties.get(name, name) for name in listed]
+        if unknown := set(names) - contents.model.keys():
+            raise CheckpointError(f"{contents.path} has no parameter {some(unknown)}")
+        sources = [(name, home[name]) for name in names if name in home] or [("", saved[0])]
+        options = [{k: v for k, v in group.items() if k not in own} for _, group in sources]
+        for (name, _), other in zip(sources, options, strict=True):
+            if difference := first_difference(
+                meaningful_options(options[0]), meaningful_options(other)
+            ):
+                raise CheckpointError(
+                    f"{sources[0][0]} and {name} cannot share a group: in {contents.path} they "
+                    f"differ in {difference}"
+                )
+        groups.append({**options[0], **own, "params": names})
+        groups[-1].pop("param_names", None)
+    placed = [name for group in groups for name in group["params"]]
+    if len(set(placed)) < len(placed):
+        twice = next(name for name in placed if placed.count(name) > 1)
+        raise CheckpointError(f"{twice} is in the groups twice")
+    if dropped := contents.state.keys() - set(placed):
+        raise CheckpointError(f"{some(dropped)} has state in {contents.path}, but is in no group")
+    return replace(contents, groups=groups)

@@ -1,0 +1,122 @@
+"""`inspect`: what a checkpoint holds, and what is wrong with it."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import Contents
+from shardwise.formats.errors import CheckpointError, MissingFilesError
+from shardwise.formats.groups import meaningful_options
+from shardwise.formats.opening import open_checkpoint
+from shardwise.formats.spans import verify
+from shardwise.formats.values import Address, as_number, dotted
+from shardwise.formats.work import Pass, Progress
+
+#: A checkpoint up to this size is scanned unasked, since that takes no noticeable time.
+SCANNED_BYTES = 256 << 20
+
+
+def inspect(
+    path: str | os.PathLike[str], *, scan: bool | None = None, progress: Progress | None = None
+) -> dict[str, Any]:
+    """Describe the checkpoint at `path`, in plain data.
+
+    `scan` also reads every value, to check checksums and count those that are not finite; by
+    default only small checkpoints are scanned. `problems` lists such faults, and missing files.
+    One that cannot be read at all raises `CheckpointError`.
+    """
+    report: dict[str, Any] = {
+        "path": str(path),
+        **dict.fromkeys(("format", "writer", "stage", "world_size", "step")),
+        "missing_files": [],
+        "non_finite": None,
+        "problems": [],
+    }
+    try:
+        contents = open_checkpoint(Path(path))
+    except MissingFilesError as error:
+        missing = {"missing_files": list(map(str, error.files)), "problems": [str(error)]}
+        return report | {key: _plain(value) for key, value in error.found.items()} | missing
+    report |= _describe(contents)
+    if scan or (scan is None and sum(report["bytes"].values()) <= SCANNED_BYTES):
+        try:
+            verify(contents.seals, progress=progress)
+        except CheckpointError as error:
+            report["problems"].append(str(error))
+        report["non_finite"] = counts = _count_non_finite(contents, progress)
+        if counts:
+            others = f", and so have {len(counts) - 1} more tensors" if len(counts) > 1 else ""
+            report["problems"].append(f"{min(counts)} has values that are not finite{others}")
+    return report
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    arrays = dict(contents.arrays())
+    sizes = {str(address[1]): a.numel for address, a in arrays.items() if address[0] == "model"}
+    buffers = contents.buffers or ()
+    return {
+        "path": str(contents.path),
+        "format": contents.format,
+        "writer": contents.writer,
+        "stage": contents.stage,
+        "world_size": contents.world_size,
+        "step": contents.step,
+        "dtype": contents.dtype and contents.dtype.name,
+        "optimizer": contents.optimizer,
+        "tensors": len(sizes),
+        "parameters": sum(size for name, size in sizes.items() if name not in buffers),
+        "trained_parameters": sum(sizes[name] for name in contents.state),
+        "bytes": {
+            part: sum(array.nbytes for address, array in arrays.items() if address[0] == part)
+            for part in ("model", "optimizer")
+        },
+        "state": sorted({key for entry in contents.state.values() for key in entry}),
+        "groups": [
+            {
+                "params": group["params"],
+                "parameters": sum(sizes.get(name, 0) for name in group["params"]),
+                "options": _plain(meaningful_options(group)),
+            }
+            for group in contents.groups or ()
+        ],
+        "tied": contents.ties,
+        "buffers": contents.buffers,
+        "extra": list(contents.extra),
+        "side_files": list(contents.side_files),
+        "notes": contents.notes + ([contents.unreadable] if contents.unreadable else []),
+    }
+
+
+def _count_non_finite(contents: Contents, progress: Progress | None) -> dict[str, int]:
+    floats = {address: array for address, array in contents.arrays() if array.dtype.is_float}
+    scanning = Pass("scanning", sum(array.nbytes for array in floats.values()), progress)
+    found: list[tuple[Address, int]] = []
+
+    def scan(item: tuple[Address, Array, int, int]) -> None:
+        address, array, start, stop = item
+        if count := stop - start - np.count_nonzero(np.isfinite(array.numbers(start, stop))):
+            found.append((address, int(count)))
+        scanning.advance((stop - start) * array.dtype.itemsize)
+
+    scanning.run(scan, ((at, a, *chunk) for at, a in floats.items() for chunk in a.chunks()))
+    totals = Counter[str]()
+    for address, count in found:
+        totals[dotted(address)] += count
+    return dict(sorted(totals.items()))
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    value = as_number(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    is_json = value is None or isinstance(value, str | int)
+    return value if is_json or (isinstance(value, float) and np.isfinite(value)) else repr(value)

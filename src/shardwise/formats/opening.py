@@ -1,0 +1,100 @@
+"""Telling from a path which checkpoint it means, and in which format."""
+
+import re
+from pathlib import Path
+
+from shardwise.formats import folders, safetensors_reader
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.dcp.folder import METADATA
+from shardwise.formats.dcp.reader import is_dcp, read_dcp
+from shardwise.formats.deepspeed.files import is_tag_folder, latest_tag
+from shardwise.formats.deepspeed.reader import read_deepspeed
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, some
+from shardwise.formats.state_dicts import interpret
+from shardwise.formats.unpickle import read_file
+
+# As Trainer, Accelerate, DeepSpeed, torchtitan and `finetune` name the checkpoints of a run.
+_NUMBERED = re.compile(r"(?:checkpoint[-_]|global_step|step[-_])(\d+)")
+_NO_HINTS = Hints()
+
+
+def open_checkpoint(path: Path, hints: Hints = _NO_HINTS) -> Contents:
+    """Reads only headers, and checks them against the sizes of the files."""
+    if not path.exists():
+        raise CheckpointError(f"{path} is not a checkpoint: there is no such folder or file")
+    with blaming(path):
+        contents = _open_folder(path, hints) if path.is_dir() else _open_file(path, hints)
+        _check_names(contents)
+    return contents
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return bool(latest_tag(folder)) or any(
+        test(folder) for test in (is_dcp, is_tag_folder, _has_named_tag, folders.has_weights)
+    )
+
+
+def newest_in(run: Path) -> Path | None:
+    """Of the numbered checkpoints in a run's folder."""
+    numbered = {
+        int(match[1]): path
+        for path in (*run.glob("*/"), *run.glob("checkpoint*/*/"))
+        if (match := _NUMBERED.fullmatch(path.name)) and not _NUMBERED.fullmatch(path.parent.name)
+    }
+    ordered = (numbered[number] for number in sorted(numbered, reverse=True))
+    return next(filter(is_checkpoint, ordered), None)
+
+
+def _open_folder(folder: Path, hints: Hints) -> Contents:
+    home = folder
+    if is_dcp(folder):
+        contents = read_dcp(folder, hints)
+    elif is_tag_folder(folder):
+        contents = read_deepspeed(folder, hints)
+        if (folder.parent / folders.TRAINER_STATE).exists():
+            home = folder.parent
+    elif tag := latest_tag(folder) or _has_named_tag(folder):
+        if not tag.is_dir():
+            raise MissingFilesError([tag], format="deepspeed")
+        contents = read_deepspeed(tag, hints)
+    elif folders.has_weights(folder):
+        contents = folders.read_folder(folder, hints)
+    elif newest := newest_in(folder):
+        return _open_folder(newest, hints)
+    else:
+        raise CheckpointError(
+            f"{folder} is not a checkpoint, or its save did not finish: it has no {METADATA}, "
+            "no DeepSpeed files, no weights and no numbered checkpoints"
+        )
+    folders.add_side_files(contents, home)
+    return contents
+
+
+def _has_named_tag(folder: Path) -> Path | None:
+    """Without `latest`: Accelerate's tag, or the only one beside Trainer's files."""
+    names = ["pytorch_model", *(["global_step*"] * (folder / folders.TRAINER_STATE).exists())]
+    return next((tag for name in names for tag in folder.glob(name) if is_tag_folder(tag)), None)
+
+
+def _open_file(file: Path, hints: Hints) -> Contents:
+    if file.name.endswith(("_optim_states.pt", "_model_states.pt", ".distcp", METADATA)):
+        raise CheckpointError(f"{file} is one part of a checkpoint: give its folder")
+    if file.suffix == ".safetensors":
+        arrays = safetensors_reader.read_arrays([file])
+        if safetensors_reader.has_our_keys(arrays):
+            return safetensors_reader.from_our_keys(file, arrays)
+        return Contents(file, "hf", model=arrays)
+    tree, seals = read_file(file)
+    return interpret(Contents(file, "torch", seals=seals), tree, hints)
+
+
+def _check_names(contents: Contents) -> None:
+    if lost := set(contents.ties.values()) - contents.model.keys():
+        raise CheckpointError(f"{contents.path} ties a name to {some(lost)}, which it lacks")
+    strangers = [n for n in contents.state if not isinstance(contents.model.get(n), Array)]
+    if strangers:
+        contents.unreadable = (
+            f"{contents.path} has optimizer state for {some(strangers)}, but no such weight"
+        )
+        contents.state, contents.groups = {}, None

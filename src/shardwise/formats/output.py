@@ -1,0 +1,136 @@
+"""Files that are laid out first, so that threads can fill any part of them at once."""
+
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.formats import work
+from shardwise.formats.arrays import Array
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.spans import join_crc32
+from shardwise.formats.work import Pass, Progress
+from shardwise.storage.sizes import format_bytes
+
+
+class Values:
+    """An array's bytes. Their checksum is known once they are written."""
+
+    def __init__(self, array: Array, *, is_summed: bool = True) -> None:
+        self.array, self.is_summed = array, is_summed
+        self.checksums: dict[int, int] = {}  # by the start of each chunk
+
+    def __len__(self) -> int:
+        return self.array.nbytes
+
+    @property
+    def crc32(self) -> int:
+        total = 0
+        for start, stop in self.array.chunks():
+            length = (stop - start) * self.array.dtype.itemsize
+            total = join_crc32(total, self.checksums[start], length)
+        return total
+
+
+class Late:
+    """Bytes of a known length that depend on such checksums."""
+
+    def __init__(self, length: int, render: Callable[[], bytes]) -> None:
+        self._length, self.render = length, render
+
+    def __len__(self) -> int:
+        return self._length
+
+
+Part = bytes | Values | Late
+
+
+class _Chunk(NamedTuple):
+    path: Path
+    offset: int
+    values: Values
+    start: int
+    stop: int
+
+
+def length_of(parts: Sequence[Part]) -> int:
+    return sum(map(len, parts))
+
+
+def crc32_of(parts: Sequence[Part]) -> int:
+    total = 0
+    for part in parts:
+        if isinstance(part, Values):
+            total = join_crc32(total, part.crc32, len(part))
+        else:
+            total = zlib.crc32(_rendered(part), total)
+    return total
+
+
+def to_bytes(parts: Sequence[Part]) -> bytes:
+    filled = {part: part.array.read().tobytes() for part in parts if isinstance(part, Values)}
+    for values, data in filled.items():
+        size = values.array.dtype.itemsize
+        for start, stop in values.array.chunks():
+            values.checksums[start] = zlib.crc32(data[start * size : stop * size])
+    return b"".join(filled[p] if isinstance(p, Values) else _rendered(p) for p in parts)
+
+
+def write_files(files: Mapping[Path, Sequence[Part]], progress: Progress | None) -> None:
+    """Headers and directories go in last, so that a file which is cut short does not open."""
+    total = sum(map(length_of, files.values()))
+    for path in files:
+        with blaming(f"cannot write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    folder = next(iter(files)).parent
+    if total > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(
+            f"cannot write to {folder}: it takes {format_bytes(total)}, "
+            f"and the disk has {format_bytes(free)} free"
+        )
+    values = sum(len(p) for parts in files.values() for p in parts if isinstance(p, Values))
+    writing, own = Pass("writing", values, progress), threading.local()
+
+    def write(chunk: _Chunk) -> None:
+        array = chunk.values.array
+        if not hasattr(own, "buffer"):
+            own.buffer = np.empty(max(work.CHUNK_BYTES, 16), np.uint8)
+        data = own.buffer[: (chunk.stop - chunk.start) * array.dtype.itemsize]
+        array.fill(chunk.start, chunk.stop, data)
+        if chunk.values.is_summed:
+            chunk.values.checksums[chunk.start] = zlib.crc32(data)
+        with blaming(f"cannot write {chunk.path}"), chunk.path.open("r+b") as file:
+            file.seek(chunk.offset)
+            file.write(data)
+        writing.advance(len(data))
+
+    # The files take turns, because writes to one file wait for each other.
+    turns = zip_longest(*(_chunks(path, parts) for path, parts in files.items()))
+    writing.run(write, (chunk for turn in turns for chunk in turn if chunk))
+    for path, parts in files.items():
+        with blaming(f"cannot write {path}"), path.open("r+b") as file:
+            for part in parts:
+                if isinstance(part, Values):
+                    file.seek(len(part), os.SEEK_CUR)
+                else:
+                    file.write(_rendered(part))
+
+
+def _chunks(path: Path, parts: Sequence[Part]) -> Iterator[_Chunk]:
+    offset = 0
+    for part in parts:
+        if isinstance(part, Values):
+            for start, stop in part.array.chunks():
+                yield _Chunk(path, offset + start * part.array.dtype.itemsize, part, start, stop)
+        offset += len(part)
+
+
+def _rendered(part: bytes | Late) -> bytes:
+    return part.render() if isinstance(part, Late) else part

@@ -1,0 +1,115 @@
+"""Naming optimizer state that was saved by position, as `optimizer.state_dict()` saves it."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import Contents, Hints, step_array
+from shardwise.formats.model_order import model_order
+
+#: What is known of the parameter at a position, such as its shape. None fits any.
+Signatures = Sequence[Sequence[Hashable | None]]
+
+# Trainer, and most scripts, put these in a second group without weight decay.
+_UNDECAYED = re.compile(r"bias|norm|(^|[._])ln(_\w+|\d*)\.", re.IGNORECASE)
+
+
+def take_optimizer(
+    contents: Contents, saved: Mapping[str, Any], names: Sequence[Sequence[str]]
+) -> None:
+    """Set the state and groups from an optimizer's state dict, given each group's names."""
+    state, contents.groups = dict(saved.get("state") or {}), []
+    for group, own in zip(saved["param_groups"], names, strict=True):
+        contents.groups.append({**group, "params": list(own)})
+        for key, name in zip(group["params"], own, strict=True):
+            # A distributed checkpoint turns every key into a string.
+            if entry := state.pop(key, None) or state.pop(str(key), None):
+                contents.state[name] = with_step(entry, group)
+    if left := [key for key, entry in state.items() if entry]:
+        raise ValueError(f"it has optimizer state for {left[0]!r}, which is in no group")
+
+
+def with_step(entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """Apex's FusedAdam counts steps in its groups, and DeepSpeed's CPUAdam in plain integers."""
+    step = entry.get("step", group.get("step"))
+    return {**entry, "step": step_array(step)} if isinstance(step, int | float) else dict(entry)
+
+
+def shapes_by_position(saved: Mapping[str, Any]) -> Signatures:
+    def shape(key: Any) -> tuple[int, ...] | None:
+        state = saved.get("state") or {}
+        entry = state.get(key) or state.get(str(key)) or {}
+        arrays = [v for name, v in entry.items() if isinstance(v, Array) and name != "step"]
+        return getattr(entry.get("exp_avg", arrays[0] if arrays else None), "shape", None)
+
+    return [[shape(key) for key in group["params"]] for group in saved["param_groups"]]
+
+
+def find_names(
+    contents: Contents,
+    file: Path,
+    signatures: Signatures,
+    hints: Hints,
+    signature_of: Callable[[Array], Hashable] = lambda array: array.shape,
+) -> list[list[str]] | None:
+    """From the hints, or from the model's order if only one choice fits. Else it says why not."""
+    filled = [list(group) for group in hints.groups or () if group]
+    if list(map(len, filled)) == [len(group) for group in signatures if group]:
+        return [filled.pop(0) if group else [] for group in signatures]
+    candidates = {
+        name: signature_of(value)
+        for name, value in contents.model.items()
+        if isinstance(value, Array)
+        and value.dtype.is_float
+        and name not in (contents.buffers or ())
+    }
+    if not contents.is_in_order:
+        order = hints.names or model_order(contents.path / "config.json", candidates) or ()
+        known = candidates.keys() <= set(order)
+        candidates = {name: candidates[name] for name in order if known and name in candidates}
+    names = _only_fit(candidates, signatures)
+    if names is None and len(signatures) == 2:
+        decayed = {n: s for n, s in candidates.items() if not _UNDECAYED.search(n)}
+        others = {n: s for n, s in candidates.items() if n not in decayed}
+        first, second = _only_fit(decayed, signatures[:1]), _only_fit(others, signatures[1:])
+        names = first and second and first + second
+    if names is None:
+        contents.unreadable = (
+            f"{file} has optimizer state by position, and the shapes do not show whose it is: "
+            "name each group's parameters with --groups, or sw.load it into the same optimizer"
+        )
+    else:
+        contents.notes.append(
+            f"{file.name} has optimizer state by position; each group is taken to list its "
+            "parameters in the model's order"
+        )
+    return names
+
+
+def _only_fit(candidates: Mapping[str, Hashable], signatures: Signatures) -> list[list[str]] | None:
+    """A position is settled if its earliest and latest fits are one. That may settle others."""
+    found: list[list[str | None]] = [[None] * len(group) for group in signatures]
+    owners: dict[str, int] = {}
+    while any(None in group for group in found):
+        settled = len(owners)
+        for index, wanted in enumerate(signatures):
+            free = [(n, s) for n, s in candidates.items() if owners.get(n, index) == index]
+            earliest, latest = _earliest(free, wanted), _earliest(free[::-1], wanted[::-1])[::-1]
+            if len(earliest) < len(wanted):
+                return None
+            for position, (name, other) in enumerate(zip(earliest, latest, strict=True)):
+                if name == other:
+                    found[index][position], owners[name] = name, index
+        if len(owners) == settled:
+            return None
+    return [list(map(str, group)) for group in found]
+
+
+def _earliest(free: Sequence[tuple[str, Hashable]], wanted: Sequence[Hashable | None]) -> list[str]:
+    names: list[str] = []
+    for name, signature in free:
+        if len(names) < len(wanted) and wanted[len(names)] in (None, signature):
+            names.append(name)
+    return names

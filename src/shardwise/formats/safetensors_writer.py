@@ -1,0 +1,125 @@
+"""Writing safetensors files a part of a tensor at a time, which the library cannot do."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise.formats.archive_writer import Archiver
+from shardwise.formats.arrays import Array
+from shardwise.formats.contents import ABOUT, Contents
+from shardwise.formats.dtypes import FLOAT32, FLOAT64, Dtype
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.output import Part, Values, write_files
+from shardwise.formats.work import Progress
+
+INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+#: Beside files with our keys: steps, groups, ties and all else that is not a weight or a moment.
+REST = "rest.pt"
+#: Tensors fill one file after another, up to this size.
+FILE_BYTES = 5 * 10**9
+
+Described = Mapping[str, tuple[tuple[int, ...], Dtype]]
+
+
+class Laid(NamedTuple):
+    header: bytes
+    starts: dict[str, int]  # in the file, in order
+
+
+def lay_out(tensors: Described) -> tuple[dict[str, Laid], bytes | None]:
+    """`model.safetensors`, or several files and their index."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in tensors.items()}
+    shards: list[list[str]] = [[]]
+    room = FILE_BYTES
+    for name, size in sizes.items():
+        if shards[-1] and size > room:
+            shards.append([])
+            room = FILE_BYTES
+        shards[-1].append(name)
+        room -= size
+    files = {}
+    for number, names in enumerate(shards, start=1):
+        stem = f"model-{number:05}-of-{len(shards):05}" if shards[1:] else "model"
+        files[f"{stem}.safetensors"] = _lay_out_file(tensors, {name: sizes[name] for name in names})
+    weight_map = {name: file for file, laid in files.items() for name in laid.starts}
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    return files, json.dumps(index, indent=2).encode() if shards[1:] else None
+
+
+def _lay_out_file(tensors: Described, sizes: Mapping[str, int]) -> Laid:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    # The widest types first, so that every tensor is aligned.
+    for name in sorted(sizes, key=lambda name: -tensors[name][1].itemsize):
+        shape, dtype = tensors[name]
+        if dtype.code is None:
+            raise TypeError(f"{name} is {dtype}, which safetensors cannot hold")
+        starts[name], end = end, end + sizes[name]
+        header[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    preamble = struct.pack("<Q", len(text)) + text
+    return Laid(preamble, {name: len(preamble) + start for name, start in starts.items()})
+
+
+def write_safetensors(contents: Contents, folder: Path, progress: Progress | None) -> list[str]:
+    """Floats are widened to fp32."""
+    arrays: dict[str, Array] = {}
+
+    def leave(prefix: str, entries: Mapping[str, Any], but: str | None = None) -> dict[str, Any]:
+        """Takes the arrays, and returns the rest."""
+        for key, value in entries.items():
+            if isinstance(value, Array) and key != but:
+                arrays[prefix + key] = value if value.dtype == FLOAT64 else value.cast(FLOAT32)
+        return {key: value for key, value in entries.items() if prefix + key not in arrays}
+
+    rest = {
+        "names": list(contents.model),
+        "model": leave("model/", contents.model),
+        "ties": contents.ties,
+        "state": {name: leave(f"optim/{name}/", s, "step") for name, s in contents.state.items()},
+        "param_groups": contents.groups,
+        "extra": contents.extra,
+        ABOUT: contents.about(),
+    }
+    archiver = Archiver()
+    write_files({folder / REST: archiver.parts(rest), **_files(folder, arrays)}, progress)
+    return archiver.notes()
+
+
+def write_hf(
+    contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
+) -> list[str]:
+    notes, config = [], None
+    if file := contents.side_files.get(CONFIG):
+        with blaming(file):
+            config = dict(json.loads(file.read_bytes()))
+    else:
+        notes.append(f"there is no {CONFIG}, which from_pretrained needs: pass one with --config")
+    arrays = {}
+    for name, value in contents.weights().items():
+        if not isinstance(value, Array):
+            raise CheckpointError(f"model.{name} is not a tensor, so safetensors cannot hold it")
+        is_retied = name in contents.ties and name.endswith("lm_head.weight")
+        if not (is_retied and config and config.get("tie_word_embeddings", True)):
+            keeps_type = dtype is None or name in (contents.buffers or ())
+            arrays[name] = value if keeps_type else value.cast(dtype or FLOAT32)
+    files = _files(folder, arrays)
+    if config is not None and dtype is not None:
+        config.pop("torch_dtype", None)
+        files[folder / CONFIG] = [json.dumps(config | {"dtype": dtype.name}, indent=2).encode()]
+    write_files(files, progress)
+    return notes
+
+
+def _files(folder: Path, arrays: Mapping[str, Array]) -> dict[Path, list[Part]]:
+    laid, index = lay_out({name: (array.shape, array.dtype) for name, array in arrays.items()})
+    files: dict[Path, list[Part]] = {
+        folder / file: [header, *(Values(arrays[name], is_summed=False) for name in starts)]
+        for file, (header, starts) in laid.items()
+    }
+    return files | ({folder / INDEX: [index]} if index else {})

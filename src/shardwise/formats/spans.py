@@ -1,0 +1,149 @@
+"""Runs of bytes in files, the members of a zip among them, and their checksums."""
+
+import io
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.work import Pass, Progress
+
+ZIP_MAGIC = b"PK\x03\x04"
+
+# In a zip member's own header: the lengths of its name and of its padding.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+# Small enough to be checksummed while it is still in the cache.
+_READ_BYTES = 1 << 20
+_CRC_POLYNOMIAL = 0xEDB88320
+
+
+class Span(NamedTuple):
+    file: Path
+    offset: int
+    length: int
+
+    @classmethod
+    def whole(cls, file: Path) -> "Span":
+        return cls(file, 0, file.stat().st_size)
+
+    def read(self) -> bytes:
+        data = bytearray(self.length)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+    def read_into(self, buffer: memoryview) -> None:
+        with blaming(self.file), self.file.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(buffer) != self.length:
+                raise CheckpointError(f"{self.file} is truncated")
+
+    def crc32(self, advance: Callable[[int], None] = lambda _: None) -> int:
+        checksum, buffer = 0, memoryview(bytearray(min(self.length, _READ_BYTES)))
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, self.length, _READ_BYTES):
+                count = file.readinto(buffer[: self.length - start])
+                checksum = zlib.crc32(buffer[:count], checksum)
+                advance(count)
+        return checksum
+
+
+class Seal(NamedTuple):
+    """Bytes and their CRC-32. With None, they are a zip, whose members carry their own."""
+
+    span: Span
+    crc32: int | None
+    what: str
+
+    def check(self, advance: Callable[[int], None] = lambda _: None) -> None:
+        with blaming(self.span.file):
+            # Torch writes 0 if its checksums are turned off.
+            parts = (
+                [member for member in zip_members(self.span).values() if member.crc32]
+                if self.crc32 is None
+                else [self]
+            )
+            if any(part.span.crc32(advance) != part.crc32 for part in parts):
+                raise CheckpointError(
+                    f"{self.span.file} is damaged: {self.what} fails its checksum"
+                )
+
+
+def verify(
+    seals: Sequence[Seal], rank: int = 0, ranks: int = 1, progress: Progress | None = None
+) -> None:
+    """Check this rank's share of the seals."""
+    own = sorted(seals, key=lambda seal: (-seal.span.length, seal.span))[rank::ranks]
+    checking = Pass("checking", sum(seal.span.length for seal in own), progress)
+    checking.run(lambda seal: seal.check(checking.advance), own)
+
+
+def join_crc32(first: int, second: int, second_length: int) -> int:
+    """The checksum of two runs of bytes end to end, from that of each."""
+    return _multiply(_shift_by(second_length), first) ^ second
+
+
+@lru_cache(maxsize=1024)
+def _shift_by(length: int) -> int:
+    """x to the power of the bits in `length` bytes. The top bit of a word is the constant term."""
+    if length < 2:
+        return 1 << (31 - 8 * length)
+    half = _shift_by(length // 2)
+    return _multiply(_multiply(half, half), _shift_by(length % 2))
+
+
+def _multiply(a: int, b: int) -> int:
+    product = 0
+    for bit in range(31, -1, -1):
+        if a >> bit & 1:
+            product ^= b
+        b = b >> 1 ^ (_CRC_POLYNOMIAL if b & 1 else 0)
+    return product
+
+
+def zip_members(span: Span) -> dict[str, Seal]:
+    """By name inside the one top folder, each member of what `torch.save` wrote."""
+    members = {}
+    with _Window(span) as window, zipfile.ZipFile(window) as archive:
+        for member in archive.infolist():
+            window.seek(member.header_offset)
+            start = sum(_LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size))) + window.tell()
+            if member.compress_type or start + member.file_size > span.length:
+                raise ValueError(f"{member.filename} in it is compressed or cut short")
+            name = member.filename.partition("/")[2]
+            where = Span(span.file, span.offset + start, member.file_size)
+            members[name] = Seal(where, member.CRC, name)
+    return members
+
+
+class _Window(io.RawIOBase):
+    """A span, as a file of its own."""
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        self._position = 0
+        self._descriptor = os.open(span.file, os.O_RDONLY)
+
+    def close(self) -> None:
+        if not self.closed and hasattr(self, "_descriptor"):
+            os.close(self._descriptor)
+        super().close()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._span.length)[whence]
+        if position < 0:
+            raise OSError("a record is too short")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._span.length - self._position)
+        offset = self._span.offset + self._position
+        data = os.pread(self._descriptor, left if size < 0 else min(size, left), offset)
+        self._position += len(data)
+        return data

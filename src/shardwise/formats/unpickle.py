@@ -1,0 +1,173 @@
+"""Reading pickles, and what `torch.save` writes, without running them."""
+
+import io
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.formats.arrays import Array, InFile
+from shardwise.formats.dtypes import DTYPES, UINT8, Dtype
+from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.spans import ZIP_MAGIC, Seal, Span, zip_members
+from shardwise.formats.values import Inert, LocalShard, Size
+
+_STORAGE_DTYPES = {f"torch.{dtype.storage}": dtype for dtype in DTYPES.values() if dtype.storage}
+_STORAGE_DTYPES["torch.storage.UntypedStorage"] = UINT8
+_NUMBER_CODE = re.compile(r"[biufc]\d+")
+_LEGACY_MAGIC = b"\x80\x02\x8a\x0a"
+# References let a few bytes stand for a tree that no walk would finish.
+_MOST_NODES_A_BYTE = 1000
+
+
+class Archive(NamedTuple):
+    value: Any
+    seals: list[Seal]  # of its tensors
+
+
+def read_file(path: Path) -> Archive:
+    with blaming(path):
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        span = Span.whole(path)
+        magic = span._replace(length=min(span.length, len(ZIP_MAGIC))).read()
+        if magic == _LEGACY_MAGIC:
+            raise CheckpointError(f"{path} is in the format of torch before 1.6; save it again")
+        if not ZIP_MAGIC.startswith(magic):
+            raise CheckpointError(f"{path} is not a file that torch.save wrote")
+        try:
+            return read_archive(span)
+        except zipfile.BadZipFile:
+            raise CheckpointError(f"{path} is truncated: it has no zip directory") from None
+
+
+def read_archive(span: Span) -> Archive:
+    """The tensors of the value are arrays, and objects of unknown classes are `Inert`."""
+    members = zip_members(span)
+    if "byteorder" in members and members["byteorder"].span.read() != b"little":
+        raise ValueError("its byte order is not little-endian")
+    if members["data.pkl"].crc32:
+        members["data.pkl"].check()
+    value = read_pickle(members["data.pkl"].span.read(), members)
+    return Archive(value, [s for name, s in members.items() if s.crc32 and name != "data.pkl"])
+
+
+def read_pickle(data: bytes, members: Mapping[str, Seal] | None = None) -> Any:
+    value = _InertUnpickler(data, members or {}).load()
+    if _cut_cycles(value, {}) > _MOST_NODES_A_BYTE * len(data):
+        raise ValueError("it refers to its own parts too often to be real")
+    return value
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, members: Mapping[str, Seal]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._members = members
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = {"__builtin__": "builtins", "numpy.core.multiarray": _NUMPY}.get(module, module)
+        if module == "torch" and name in DTYPES:
+            return DTYPES[name]
+        builder = _BUILDERS.get(f"{module}.{name}")
+        if builder is None:
+            return Inert.named(f"{module}.{name}")
+        # A wrapper of its own, since a pickle may set attributes on whatever it is given.
+        return builder if builder in (OrderedDict, set) else lambda *given: builder(*given)
+
+    def persistent_load(self, identity: Any) -> InFile:
+        _, kind, key, *_ = identity  # The device that it was on makes no difference.
+        if kind.name not in _STORAGE_DTYPES:
+            raise ValueError(f"it has a tensor of the unknown type {kind.name}")
+        span, dtype = self._members[f"data/{key}"].span, _STORAGE_DTYPES[kind.name]
+        return InFile(span, (span.length // dtype.itemsize,), dtype)
+
+
+def _tensor(storage: InFile, first: int, shape: Any, strides: Any, *rest: Any) -> Array:
+    if not isinstance(storage, InFile):  # or the pickle would choose the file
+        raise TypeError("a tensor has no storage")
+    dtype = next((item for item in rest if isinstance(item, Dtype)), storage.dtype)
+    if any(isinstance(item, dict) and True in item.values() for item in rest):
+        raise ValueError("it has a tensor whose negation or conjugation is pending")
+    return InFile(storage.span, shape, dtype, first, strides)
+
+
+def _subclass(build: Callable[..., Any], _: Any, arguments: Any, state: Any) -> Any:
+    tensor = build(*arguments)
+    if isinstance(tensor, InFile):
+        tensor.attributes = state if isinstance(state, dict) else {}
+        return tensor
+    kind = arguments[0].name if tensor.name.endswith("wrapper_subclass") else tensor.name
+    if kind.endswith(".DTensor"):
+        state = _attributes(state)
+        if any(
+            "Strided" in place.name for place in _attributes(state["_spec"].state)["placements"]
+        ):
+            raise ValueError("it is of a tensor-parallel run, which is not supported")
+        return LocalShard(tuple(arguments[2]), [state["_local_tensor"]])
+    if kind.endswith(".ShardedTensor"):
+        rows = [_attributes(shard.state)["tensor"] for shard in state[0]]
+        return LocalShard(tuple(arguments[2]), rows)
+    tensor.state = state
+    return tensor
+
+
+def _attributes(state: Any) -> dict[str, Any]:
+    """An object with slots has them in a second dictionary."""
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """How a pickle of protocol 2 names a class inside a class."""
+    if isinstance(owner, type) and issubclass(owner, Inert):
+        return Inert.named(f"{owner.name}.{name}")
+    return Inert.named("builtins.getattr")(owner, name)
+
+
+def _numpy_scalar(dtype: Inert, data: Any) -> Any:
+    if _NUMBER_CODE.fullmatch(code := dtype.arguments[0]):
+        return np.frombuffer(data, np.dtype(code).newbyteorder(dtype.state[1]))[0]
+    return Inert.named(f"{_NUMPY}.scalar")(dtype, data)
+
+
+_NUMPY = "numpy._core.multiarray"
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "_codecs.encode": lambda text, _: text.encode("latin1"),
+    "builtins.bytes": lambda: b"",
+    "builtins.getattr": _attribute,
+    "builtins.set": set,
+    "collections.OrderedDict": OrderedDict,
+    f"{_NUMPY}.scalar": _numpy_scalar,
+    "torch.Size": Size,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+}
+
+
+def _cut_cycles(value: Any, sizes: dict[int, int | None]) -> int:
+    """Put None where a value holds itself. Returns how many nodes a walk would then meet."""
+    if isinstance(value, Inert):
+        holder = vars(value)
+    elif isinstance(value, dict | list | tuple):
+        holder = value  # type: ignore[assignment]
+    else:
+        return 1
+    if id(value) in sizes:
+        return sizes[id(value)] or 1
+    sizes[id(value)], total = None, 1
+    for key, child in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if sizes.get(id(child), 0) is None:
+            holder[key] = None  # A tuple refuses, and so is reported as damage.
+        else:
+            total += _cut_cycles(child, sizes)
+    sizes[id(value)] = total
+    return total
