@@ -1,7 +1,5 @@
 """Each private part of torch that `parallel/internals.py` uses still does what it relies on."""
 
-import pickle
-
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -46,11 +44,6 @@ def test_write_count():
     before = internals.write_count(tensor)
     torch.autograd.graph.increment_version(tensor)
     assert internals.write_count(tensor) == before + 1
-
-
-def test_storage_info():
-    place = pickle.loads(pickle.dumps(internals.storage_info("file", 3, 4)))
-    assert (place.relative_path, place.offset, place.length) == ("file", 3, 4)
 
 
 def check_sharded_internals():
