@@ -19,7 +19,7 @@ CPU_ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-6}}}
 VARIANTS = {
     "stage 0 in bf16": (2, config(0, "bf16")),
     "stage 1": (2, config(1)),
-    "the BF16 optimizer": (3, config(1, "bf16", FP32_ACCUMULATION)),
+    "the BF16 optimizer": (3, config(1, "bf16", FP32_ACCUMULATION, round_robin_gradients=True)),
     "stage 2 in bf16": (3, config(2, "bf16")),
     "stage 2 in fp16": (2, config(2, "fp16")),
     "alignment gaps": (2, config(2, "bf16", parameter_alignment=True)),
@@ -54,7 +54,7 @@ def test_every_variant_reads_bit_for_bit(saved_by_deepspeed, tensors_in, toy_gro
         ("stage 3", (3, config(2))),
         ("stage 3", (3, config(1, parameter_alignment=True))),
         ("elastic", (3, config(2))),
-        ("sub-groups", (2, config(1, "bf16", FP32_ACCUMULATION))),
+        ("sub-groups", (2, config(1, "bf16", FP32_ACCUMULATION, round_robin_gradients=True))),
         ("sub-groups", (2, config(3, "bf16", sub_group_size=100))),
         ("alignment gaps", (2, config(0, "bf16"))),
         ("stage 0 in bf16", (2, config(2, "bf16", parameter_alignment=True))),
@@ -99,6 +99,12 @@ def test_the_loss_scale_reaches_stage_0(deepspeed, saved_by_deepspeed, converted
     loaded, _, restored = deepspeed(2, runs.resume, moved, config(0, "fp16"))
     assert_identical(loaded, saved)
     assert restored["loss_scale"] == 2**8  # The config alone gives that wrapper 2**16.
+
+
+def test_groups_in_another_order_move_no_master(saved_by_deepspeed, tensors_in, toy_groups):
+    path, expected, _ = saved_by_deepspeed(*VARIANTS["stage 0 in bf16"])
+    toy_groups[0] = [toy_groups[0][index] for index in (0, 3, 4, 1, 2)]
+    assert_identical(tensors_in(path, groups=toy_groups), expected)
 
 
 def test_stage_0_in_fp32_needs_its_names(saved_by_deepspeed, tensors_in, toy_groups):

@@ -134,6 +134,26 @@ def test_a_config_that_was_a_path_hides_no_round_robin(saved_by_deepspeed, tmp_p
     assert [group["params"] for group in sw.checkpoint.inspect(tag)["groups"]] == toy_groups
 
 
+def test_wrapped_names_and_accelerates_tag(run, converted):
+    tag = run(1)
+    expected = converted(tag, "dcp")
+    shapes = read_file(tag / MODEL).value["param_shapes"]
+    wrapped = [
+        {n.replace(".0.", ".0._checkpoint_wrapped_module.", 1): s for n, s in t.items()}
+        for t in shapes
+    ]
+    edit(MODEL, "param_shapes", to=wrapped)(tag)
+    moved = converted(tag.rename(tag.with_name("pytorch_model")), "deepspeed", world_size=3)
+    assert (moved / "pytorch_model").is_dir()
+    assert sw.checkpoint.diff(expected, moved) == []
+
+
+def test_a_link_carries_no_file_out(run, converted, tmp_path):
+    (tmp_path / "private").write_text("{}")
+    (source := run(1).parent).joinpath("notes.json").symlink_to(tmp_path / "private")
+    assert not (converted(source, "hf") / "notes.json").exists()
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)
@@ -181,6 +201,8 @@ def test_nothing_is_overwritten_unasked(run, tmp_path):
     for overlapping in (source, source / "global_step3", source / "new", tmp_path):
         with pytest.raises(sw.CheckpointError, match="overlaps the source"):
             sw.checkpoint.convert(source, overlapping, "dcp", force=True)
+    with pytest.raises(sw.CheckpointError, match="is a folder"):
+        sw.checkpoint.convert(source, out, "torch", force=True)
     assert snapshot(tmp_path) == before
     sw.checkpoint.convert(source, out, "dcp", force=True)
     assert not (out / "model.safetensors").exists()

@@ -54,6 +54,7 @@ def random_run(chance):
         for name in group["params"]
     }
     extra = {"seen": {1, 2}, "noise": torch.rand(3), "raw": b"\xff\0", "nested": [(None, 2**70)]}
+    extra |= {"global_steps": 77, "deepspeed": "ds_config.json"}
     return {"model": model, "optimizer": {"state": state, "param_groups": groups}, "extra": extra}
 
 
@@ -85,6 +86,8 @@ def test_any_chain_of_conversions_changes_nothing(converted, new_path, seed):
         *(r["optimizer"].pop("param_groups") for r in (result, run)), strict=True
     ):
         assert own.items() <= group.items()
+    if isinstance(engine := result["extra"]["deepspeed"], dict):
+        result["extra"]["deepspeed"] = engine["client"]
     result["extra"] = {key: result["extra"][key] for key in run["extra"]}
     assert_identical({key: result[key] for key in run}, run)
 

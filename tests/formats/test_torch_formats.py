@@ -118,6 +118,10 @@ def test_state_by_position_is_named_or_refused(torch_file, tensors_in, converted
     path, expected = torch_file
     with pytest.raises(sw.CheckpointError, match=r"run\.pt has optimizer state by position"):
         tensors_in(path)  # Its bias and the buffer `shift` have one shape.
+    with pytest.raises(sw.CheckpointError, match="by position"):
+        sw.checkpoint.diff(path, path, only="tensors")
+    with pytest.raises(sw.CheckpointError, match="by position"):
+        tensors_in(path, groups=[group[::-1] for group in toy_groups])
     assert (converted(path, "hf") / "model.safetensors").exists()
     assert_identical(tensors_in(path, groups=toy_groups), expected)
     model = runs.toy(seed=1)
@@ -141,6 +145,23 @@ def test_plain_torch_resumes_from_our_one_file(torch_file, converted, toy_groups
     )
 
 
+def test_a_frozen_copy_is_no_tie_and_statistics_are_no_parameters(converted, tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    optimizer = torch.optim.AdamW(net.parameters())
+    net(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    weights = net.state_dict() | {"target.weight": net[0].weight.detach().clone()}
+    torch.save({"model": weights, "optimizer": optimizer.state_dict()}, tmp_path / "run.pt")
+    report = sw.checkpoint.inspect(tmp_path / "run.pt")
+    assert (report["tied"], report["groups"][0]["params"]) == (
+        {},
+        [n for n, _ in net.named_parameters()],
+    )
+    torch.save({"ema": net.state_dict(), "student": net.state_dict()}, tmp_path / "two.pt")
+    with pytest.raises(sw.CheckpointError, match="more than one model: ema, student"):
+        converted(tmp_path / "two.pt", "hf")
+
+
 def test_wrapper_prefixes_are_dropped(tmp_path):
     weights = runs.toy().state_dict()
     torch.save({f"module._orig_mod.{name}": w for name, w in weights.items()}, tmp_path / "ddp.pt")
@@ -158,6 +179,7 @@ def trainer_run(tmp_path_factory):
     arguments = TrainingArguments(out, max_steps=10, save_steps=5, use_cpu=True, report_to=[])
     trainer = Trainer(model, arguments, train_dataset=data)
     trainer.train()
+    trainer.save_model()
     return out, model, trainer.optimizer.optimizer
 
 

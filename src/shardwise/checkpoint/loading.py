@@ -59,13 +59,13 @@ def load_contents(
         with _overlooking_failure(base):
             weights = take_picture(model, None)
         names = [str(address[1]) for address in (*weights.tensors, *weights.values)]
-        hints = Hints([*names, *weights.ties], base and _group_names(model, base))
+        hints = Hints([*names, *weights.ties], base and _group_names(model, base), base is not None)
         contents = open_contents(hints)
         verify(contents.seals, rank(), world_size())
         contents = matching.follow_names(contents, model, weights)
         if base is not None:
             _require_optimizer(contents)
-        matching.check_model(contents, weights)
+        matching.check_model(contents, weights, matching.base_weights(model))
         return contents
 
     contents = together(open_and_verify, CheckpointError)
@@ -134,8 +134,9 @@ class _Load:
     def _plan_model(self) -> None:
         saved, picture = self._contents.model, self._picture
         self._computed = {k: to_torch(saved[n]) for n, k in picture.computed.items() if n in saved}
+        in_place = saved.keys() - picture.computed.keys()
         for address, tensor in (*picture.tensors.items(), *picture.replicas.items()):
-            if address[0] == "model" and address[1] not in picture.computed:
+            if address[0] == "model" and address[1] in in_place:
                 tensor.takes_masters = self._contents.format != "hf"
                 self._plan_tensor(address, saved[str(address[1])], tensor)
 

@@ -14,7 +14,7 @@ from shardwise.formats.arrays import Array
 from shardwise.formats.contents import ABOUT, Contents
 from shardwise.formats.errors import CheckpointError, some
 from shardwise.formats.values import Address, dotted, have_same_values
-from shardwise.parallel.structure import unwrap
+from shardwise.parallel.structure import plain_name, unwrap
 
 # Older files hold these buffers, which models now work out for themselves.
 _OUTDATED = r"rotary_emb\.inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
@@ -38,10 +38,18 @@ def follow_names(contents: Contents, model: nn.Module, picture: Picture) -> Cont
     return replace(contents, model=first | weights, ties={})
 
 
-def check_model(contents: Contents, picture: Picture) -> None:
+def base_weights(model: nn.Module) -> set[str]:
+    """Under PEFT, the frozen weights and buffers, which a checkpoint may leave as they are."""
+    if not getattr(unwrap(model), "peft_config", None):
+        return set()
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {plain_name(model, n) for n, t in tensors if not (t.requires_grad or t.is_meta)}
+
+
+def check_model(contents: Contents, picture: Picture, optional: Collection[str]) -> None:
     saved, own = contents.model, picture.model_names
     unexpected = saved.keys() - own - picture.ties.keys()
-    if missing := own - saved.keys():
+    if missing := own - saved.keys() - set(optional):
         instead = f", and has {some(unexpected)}" if unexpected else ""
         if unexpected and contents.format != ABOUT:
             instead += ". If those are the same weights, rename them, as from_pretrained does"
@@ -53,7 +61,7 @@ def check_model(contents: Contents, picture: Picture) -> None:
             f"{contents.path} is of another model: this one has no {some(unexpected)}"
         )
     for (part, name, *_), tensor in picture.tensors.items():
-        if part == "model" and name not in picture.computed:
+        if part == "model" and name in saved and name not in picture.computed:
             check_tensor(contents, (part, name), saved[str(name)], tensor.shape, tensor.dtype)
     for alias, name in picture.ties.items():
         if alias in saved and not have_same_values(saved[alias], saved[name]):

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.formats.arrays import Array
-from shardwise.formats.contents import Contents
-from shardwise.formats.deepspeed.model_files import ENGINE
+from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.deepspeed.model_files import split_extra
 from shardwise.formats.groups import meaningful_options
 from shardwise.formats.opening import open_checkpoint
 from shardwise.formats.portable import portable
@@ -14,6 +14,7 @@ from shardwise.formats.values import Address, Difference, compare, pairs
 from shardwise.formats.work import Pass, Progress
 
 PARTS = ("model", "tensors", "optimizer")
+_WITHOUT_ALIASES = ("accelerate", "hf", "safetensors", "trainer")
 
 
 def diff(
@@ -30,7 +31,10 @@ def diff(
     """
     if only not in (None, *PARTS):
         raise ValueError(f"only must be one of {', '.join(PARTS)}, not {only!r}")
-    a, b = (portable(open_checkpoint(Path(path))).without_wrappers() for path in (first, second))
+    hints = Hints(wants_optimizer=only != "model")
+    a, b = (
+        portable(open_checkpoint(Path(path), hints)).without_wrappers() for path in (first, second)
+    )
     found = list(pairs(_meaning(a, b, only), _meaning(b, a, only)))
     leaves = [pair for pair in found if not isinstance(pair, Difference)]
     sizes = {address: own.nbytes for address, own, _ in leaves if isinstance(own, Array)}
@@ -50,11 +54,15 @@ def diff(
 
 
 def _meaning(contents: Contents, other: Contents, only: str | None) -> dict[str, Any]:
-    """An alias counts only where both have it: some formats leave aliases out."""
-    names = other.weights()
-    weights = {n: v for n, v in contents.weights().items() if n in contents.model or n in names}
+    """An alias need not be in a format that leaves aliases out."""
+    weights = contents.weights()
+    if other.format in _WITHOUT_ALIASES:
+        names = other.weights()
+        weights = {n: v for n, v in weights.items() if n in contents.model or n in names}
     if only == "model":
         return {"model": weights}
+    if contents.unreadable and (only is None or not contents.state):
+        contents.require_optimizer()
     if only == "tensors":
         state = {n: {k: v for k, v in s.items() if k != "step"} for n, s in contents.state.items()}
         return {"model": weights, "optimizer": {"state": state}}
@@ -62,7 +70,7 @@ def _meaning(contents: Contents, other: Contents, only: str | None) -> dict[str,
     if contents.groups is not None or contents.unreadable:
         meaning["optimizer"] = {"state": contents.state, "param_groups": _groups(contents)}
     if only is None:
-        meaning["extra"] = {key: value for key, value in contents.extra.items() if key != ENGINE}
+        meaning["extra"] = split_extra(contents.extra)[1]
         meaning["extra_by_rank"] = contents.extra_by_rank
     return meaning
 

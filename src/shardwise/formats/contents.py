@@ -28,6 +28,8 @@ class Hints:
 
     names: Sequence[str] = ()  # of the model's entries, in its order
     groups: Sequence[Sequence[str]] | None = None  # the optimizer's parameters, in order
+    #: Of a finished run's folder, take the newest checkpoint and not the final weights.
+    wants_optimizer: bool = True
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Contents:
     @property
     def step(self) -> int | None:
         steps = [as_number(entry["step"]) for entry in self.state.values() if "step" in entry]
-        return int(max(steps)) if steps else None
+        return max((int(step) for step in steps if is_count(step)), default=None)
 
     def weights(self) -> dict[str, Any]:
         """The model's entries, under every name."""
@@ -83,7 +85,7 @@ class Contents:
     def renamed(self, rename: Callable[[str], str]) -> "Contents":
         names = {name: rename(name) for name in self.weights()}
         if len(set(names.values())) < len(names):
-            return self
+            return self  # They are real names, and not those of wrappers.
         return replace(
             self,
             model={rename(name): value for name, value in self.model.items()},
@@ -121,6 +123,10 @@ def unwrapper(names: Collection[str], own: Collection[str] = ()) -> Callable[[st
         inner(name) in own for name in names
     )
     return lambda name: inner(name).removeprefix(_DDP_PREFIX if is_wrapped else "")
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, int | float) and value >= 0 and value % 1 == 0
 
 
 def step_array(step: Any) -> Array:

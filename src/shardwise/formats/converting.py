@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardwise.formats import adapters
 from shardwise.formats.archive_writer import Archiver
 from shardwise.formats.contents import ABOUT, Contents, Hints
 from shardwise.formats.dcp.writer import write_dcp
+from shardwise.formats.deepspeed.files import latest_tag
 from shardwise.formats.deepspeed.target import Request, settle
 from shardwise.formats.deepspeed.writer import write_deepspeed
 from shardwise.formats.destination import check_destination, staged
@@ -71,7 +73,11 @@ def convert(
     _check_arguments(to, locals())
     source, destination = Path(source), Path(destination)
     check_destination(destination, [source], force=force)
-    contents = _open(source, groups)
+    if to == "torch" and destination.is_dir() and any(destination.iterdir()):
+        raise CheckpointError(f"{destination} is a folder, and --to torch writes one file")
+    contents = _open(source, groups, wants_optimizer=to != "hf")
+    if contents.path != source and latest_tag(source) != contents.path:
+        contents.notes.insert(0, f"the source is {contents.path}")
     files = {seal.span.file for seal in contents.seals} | set(contents.side_files.values())
     check_destination(destination, files | ({Path(config)} if config else set()), force=force)
     if contents.unreadable and to != "hf" and not (to == "safetensors" == contents.format):
@@ -96,7 +102,7 @@ def convert(
             write = {"dcp": write_dcp, "torch": _write_torch, "safetensors": write_safetensors}[to]
             notes = write(contents, path, progress)
         for name, file in contents.side_files.items() if path.is_dir() else ():
-            if not (path / name).exists():
+            if not (path / name).exists() and (to == "deepspeed" or name != adapters.WEIGHTS):
                 with blaming(f"cannot copy {file}"):
                     shutil.copyfile(file, path / name)
     return contents.notes + notes
@@ -118,9 +124,9 @@ def _check_arguments(to: str, given: Mapping[str, Any]) -> None:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {given['dtype']!r}")
 
 
-def _open(source: Path, groups: PathLike | Groups | None) -> Contents:
+def _open(source: Path, groups: PathLike | Groups | None, *, wants_optimizer: bool) -> Contents:
     if groups is None:
-        return open_checkpoint(source)
+        return open_checkpoint(source, Hints(wants_optimizer=wants_optimizer))
     given = _read_json(Path(groups), list) if isinstance(groups, str | os.PathLike) else groups
     wanted = [dict(group) if isinstance(group, Mapping) else {"params": group} for group in given]
     names = [group.get("params", []) for group in wanted]

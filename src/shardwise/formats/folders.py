@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardwise.formats import safetensors_reader
+from shardwise.formats import adapters, safetensors_reader
 from shardwise.formats.contents import Contents, Hints
 from shardwise.formats.dcp.reader import Stored
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming
@@ -15,6 +15,9 @@ from shardwise.formats.state_dicts import interpret
 from shardwise.formats.unpickle import read_file
 
 TRAINER_STATE = "trainer_state.json"
+SCHEDULER = "scheduler.pt"
+#: The folder in a Trainer's checkpoint that our own Trainer saves to.
+OURS_IN_TRAINER = "shardwise"
 
 # In the order in which they win. A star stands for the rank.
 _WEIGHTS = (
@@ -26,21 +29,26 @@ _WEIGHTS = (
     INDEX,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    adapters.WEIGHTS,
 )
 _OPTIMIZERS = ("optimizer_0", "optimizer.bin", "optimizer.pt", "optimizer_0_rank*.bin")
 _SECOND_PARTS = ("optimizer_1*", "model_1.safetensors", "pytorch_model_1.bin", "*_fsdp_1*")
-_SCHEDULERS = ("scheduler.pt", "scheduler.bin")
+_SCHEDULERS = (SCHEDULER, "scheduler.bin")
 # Copied as they are, and never opened.
 _SIDE_FILES = (
     *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"),
     *("training_args.bin", "rng_state*.pth", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
-    *("sampler*.bin", "dl_state_dict*.bin", "scaler.pt", *_SCHEDULERS),
+    *("sampler*.bin", "dl_state_dict*.bin", "scaler.pt", adapters.WEIGHTS, *_SCHEDULERS),
 )
 _RANK = re.compile(r"rank(\d+)\.bin")
 
 
 def has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in (*_WEIGHTS, "*.safetensors"))
+
+
+def has_optimizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _OPTIMIZERS)
 
 
 def read_folder(folder: Path, hints: Hints) -> Contents:
@@ -55,6 +63,11 @@ def read_folder(folder: Path, hints: Hints) -> Contents:
         tree = {"model": safetensors_reader.read_arrays(weights)}
         if safetensors_reader.has_our_keys(tree["model"]):
             return safetensors_reader.from_our_keys(folder, tree["model"])
+        if weights[0].name == adapters.WEIGHTS:
+            own = {
+                key: name for name in hints.names if (key := adapters.name_in_file(name)) != name
+            }
+            tree["model"] = {own.get(key, key): array for key, array in tree["model"].items()}
     else:
         tree = {"model": _read_part(contents, weights, "model")}
     if optimizer := _find(folder, _OPTIMIZERS):
@@ -68,9 +81,15 @@ def add_side_files(contents: Contents, folder: Path) -> None:
     """Trainer's scheduler and progress also go in `extra`, which every format has."""
     for file in sorted({file for pattern in _SIDE_FILES for file in folder.glob(pattern)}):
         is_own = file.name == "manifest.json" or file.name.endswith(".index.json")
-        if file.is_file() and not is_own:
+        # Links are how the Hub's cache holds files, and otherwise could smuggle any file out.
+        target = file.resolve()
+        if not (target.is_relative_to(folder.resolve()) or target.parent.name == "blobs"):
+            contents.notes.append(f"{file} is a link out of its folder, and is left behind")
+        elif file.is_file() and not is_own:
             contents.side_files[file.name] = file
     if contents.groups is None and contents.unreadable is None:
+        if set(_SCHEDULERS) & contents.side_files.keys():
+            contents.notes.append(f"{folder} has a scheduler's state, but the optimizer's is gone")
         return
     for name in set(_SCHEDULERS) & contents.side_files.keys():
         contents.extra.setdefault("lr_scheduler", read_file(folder / name).value)

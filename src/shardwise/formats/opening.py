@@ -5,14 +5,15 @@ from pathlib import Path
 
 from shardwise.formats import folders, safetensors_reader
 from shardwise.formats.arrays import Array
-from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.contents import Contents, Hints, is_count
 from shardwise.formats.dcp.folder import METADATA
 from shardwise.formats.dcp.reader import is_dcp, read_dcp
-from shardwise.formats.deepspeed.files import is_tag_folder, latest_tag
+from shardwise.formats.deepspeed.files import ACCELERATE_TAG, is_tag_folder, latest_tag
 from shardwise.formats.deepspeed.reader import read_deepspeed
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, some
 from shardwise.formats.state_dicts import interpret
 from shardwise.formats.unpickle import read_file
+from shardwise.formats.values import as_number
 
 # As Trainer, Accelerate, DeepSpeed, torchtitan and `finetune` name the checkpoints of a run.
 _NUMBERED = re.compile(r"(?:checkpoint[-_]|global_step|step[-_])(\d+)")
@@ -31,25 +32,32 @@ def open_checkpoint(path: Path, hints: Hints = _NO_HINTS) -> Contents:
 
 def is_checkpoint(folder: Path) -> bool:
     return bool(latest_tag(folder)) or any(
-        test(folder) for test in (is_dcp, is_tag_folder, _has_named_tag, folders.has_weights)
+        test(folder)
+        for test in (is_dcp, _has_ours_inside, is_tag_folder, _has_named_tag, folders.has_weights)
     )
 
 
 def newest_in(run: Path) -> Path | None:
     """Of the numbered checkpoints in a run's folder."""
+    return next(filter(is_checkpoint, _numbered(run)), None)
+
+
+def _numbered(run: Path) -> list[Path]:
     numbered = {
         int(match[1]): path
         for path in (*run.glob("*/"), *run.glob("checkpoint*/*/"))
-        if (match := _NUMBERED.fullmatch(path.name)) and not _NUMBERED.fullmatch(path.parent.name)
+        if (match := _NUMBERED.fullmatch(path.name))
+        and (path.parent == run or not _NUMBERED.fullmatch(path.parent.name))
     }
-    ordered = (numbered[number] for number in sorted(numbered, reverse=True))
-    return next(filter(is_checkpoint, ordered), None)
+    return [numbered[number] for number in sorted(numbered, reverse=True)]
 
 
 def _open_folder(folder: Path, hints: Hints) -> Contents:
     home = folder
     if is_dcp(folder):
         contents = read_dcp(folder, hints)
+    elif _has_ours_inside(folder):
+        contents = read_dcp(folder / folders.OURS_IN_TRAINER, hints)
     elif is_tag_folder(folder):
         contents = read_deepspeed(folder, hints)
         if (folder.parent / folders.TRAINER_STATE).exists():
@@ -58,10 +66,13 @@ def _open_folder(folder: Path, hints: Hints) -> Contents:
         if not tag.is_dir():
             raise MissingFilesError([tag], format="deepspeed")
         contents = read_deepspeed(tag, hints)
+    elif (newest := newest_in(folder)) and not _has_own(folder, hints):
+        contents = _open_folder(newest, hints)
+        if (newer := _numbered(folder)[0]) != newest:
+            contents.notes.append(f"{newer} is unfinished, so {newest.name} is read")
+        return contents
     elif folders.has_weights(folder):
         contents = folders.read_folder(folder, hints)
-    elif newest := newest_in(folder):
-        return _open_folder(newest, hints)
     else:
         raise CheckpointError(
             f"{folder} is not a checkpoint, or its save did not finish: it has no {METADATA}, "
@@ -71,9 +82,20 @@ def _open_folder(folder: Path, hints: Hints) -> Contents:
     return contents
 
 
+def _has_own(folder: Path, hints: Hints) -> bool:
+    """Whether it has what is wanted, without its numbered checkpoints."""
+    return folders.has_weights(folder) and (
+        folders.has_optimizer(folder) or not hints.wants_optimizer
+    )
+
+
+def _has_ours_inside(folder: Path) -> bool:
+    return (folder / folders.SCHEDULER).exists() and is_dcp(folder / folders.OURS_IN_TRAINER)
+
+
 def _has_named_tag(folder: Path) -> Path | None:
     """Without `latest`: Accelerate's tag, or the only one beside Trainer's files."""
-    names = ["pytorch_model", *(["global_step*"] * (folder / folders.TRAINER_STATE).exists())]
+    names = [ACCELERATE_TAG, *(["global_step*"] * (folder / folders.TRAINER_STATE).exists())]
     return next((tag for name in names for tag in folder.glob(name) if is_tag_folder(tag)), None)
 
 
@@ -92,6 +114,9 @@ def _open_file(file: Path, hints: Hints) -> Contents:
 def _check_names(contents: Contents) -> None:
     if lost := set(contents.ties.values()) - contents.model.keys():
         raise CheckpointError(f"{contents.path} ties a name to {some(lost)}, which it lacks")
+    for name, entry in contents.state.items():
+        if not is_count(step := as_number(entry.get("step", 0))):
+            raise CheckpointError(f"{contents.path}: optimizer.state.{name}.step is {step}")
     strangers = [n for n in contents.state if not isinstance(contents.model.get(n), Array)]
     if strangers:
         contents.unreadable = (

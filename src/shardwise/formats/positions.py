@@ -1,7 +1,9 @@
 """Naming optimizer state that was saved by position, as `optimizer.state_dict()` saves it."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ Signatures = Sequence[Sequence[Hashable | None]]
 
 # Trainer, and most scripts, put these in a second group without weight decay.
 _UNDECAYED = re.compile(r"bias|norm|(^|[._])ln(_\w+|\d*)\.", re.IGNORECASE)
+_USUAL_BUFFERS = ("running_mean", "running_var", "inv_freq")
 
 
 def take_optimizer(
@@ -54,37 +57,62 @@ def find_names(
     hints: Hints,
     signature_of: Callable[[Array], Hashable] = lambda array: array.shape,
 ) -> list[list[str]] | None:
-    """From the hints, or from the model's order if only one choice fits. Else it says why not."""
-    filled = [list(group) for group in hints.groups or () if group]
-    if list(map(len, filled)) == [len(group) for group in signatures if group]:
-        return [filled.pop(0) if group else [] for group in signatures]
+    """From the hints if they fit, or else from the only choice that does. None says why not."""
     candidates = {
         name: signature_of(value)
         for name, value in contents.model.items()
-        if isinstance(value, Array)
-        and value.dtype.is_float
-        and name not in (contents.buffers or ())
+        if isinstance(value, Array) and value.dtype.is_float
+        if name not in (contents.buffers or ()) and not name.endswith(_USUAL_BUFFERS)
     }
+    filled = [list(group) for group in hints.groups or () if group]
+    if list(map(len, filled)) == [len(group) for group in signatures if group]:
+        given = [filled.pop(0) if group else [] for group in signatures]
+        pairs = zip(chain(*given), chain(*signatures), strict=True)
+        if all(name in candidates and wanted in (None, candidates[name]) for name, wanted in pairs):
+            if contents.is_in_order and _infer(candidates, signatures) not in (None, given):
+                contents.notes.append(
+                    f"{file.name} has optimizer state by position, which is taken to be in the "
+                    "given groups' order, and not in the model's"
+                )
+            return given
+    names = _match_unique(candidates, signatures)
+    if names is not None:
+        return names
     if not contents.is_in_order:
         order = hints.names or model_order(contents.path / "config.json", candidates) or ()
         known = candidates.keys() <= set(order)
         candidates = {name: candidates[name] for name in order if known and name in candidates}
-    names = _only_fit(candidates, signatures)
-    if names is None and len(signatures) == 2:
-        decayed = {n: s for n, s in candidates.items() if not _UNDECAYED.search(n)}
-        others = {n: s for n, s in candidates.items() if n not in decayed}
-        first, second = _only_fit(decayed, signatures[:1]), _only_fit(others, signatures[1:])
-        names = first and second and first + second
-    if names is None:
+    if (names := _infer(candidates, signatures)) is None:
         contents.unreadable = (
             f"{file} has optimizer state by position, and the shapes do not show whose it is: "
-            "name each group's parameters with --groups, or sw.load it into the same optimizer"
+            "convert it with --groups, or sw.load it into an optimizer of the same groups"
         )
     else:
         contents.notes.append(
             f"{file.name} has optimizer state by position; each group is taken to list its "
             "parameters in the model's order"
         )
+    return names
+
+
+def _match_unique(
+    candidates: Mapping[str, Hashable], signatures: Signatures
+) -> list[list[str]] | None:
+    """Where no two are alike, the order does not matter."""
+    counts, names = Counter(candidates.values()), {own: name for name, own in candidates.items()}
+    wanted = list(chain(*signatures))
+    if len(set(wanted)) < len(wanted) or any(counts[own] != 1 for own in wanted):
+        return None
+    return [[names[own] for own in group] for group in signatures]
+
+
+def _infer(candidates: Mapping[str, Hashable], signatures: Signatures) -> list[list[str]] | None:
+    names = _only_fit(candidates, signatures)
+    if names is None and len(signatures) == 2:
+        decayed = {n: s for n, s in candidates.items() if not _UNDECAYED.search(n)}
+        others = {n: s for n, s in candidates.items() if n not in decayed}
+        first, second = _only_fit(decayed, signatures[:1]), _only_fit(others, signatures[1:])
+        names = first and second and first + second
     return names
 
 

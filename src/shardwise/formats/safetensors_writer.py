@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwise.formats import adapters
 from shardwise.formats.archive_writer import Archiver
 from shardwise.formats.arrays import Array
 from shardwise.formats.contents import ABOUT, Contents
@@ -94,6 +95,8 @@ def write_safetensors(contents: Contents, folder: Path, progress: Progress | Non
 def write_hf(
     contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
 ) -> list[str]:
+    if adapters.CONFIG in contents.side_files:
+        return _write_adapter(contents, folder, dtype, progress)
     notes, config = [], None
     if file := contents.side_files.get(CONFIG):
         with blaming(file):
@@ -114,6 +117,21 @@ def write_hf(
         files[folder / CONFIG] = [json.dumps(config | {"dtype": dtype.name}, indent=2).encode()]
     write_files(files, progress)
     return notes
+
+
+def _write_adapter(
+    contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
+) -> list[str]:
+    renamed = {key: n for n in contents.model if (key := adapters.name_in_file(n)) != n}
+    arrays = {key: contents.model[name] for key, name in renamed.items()} or contents.model
+    arrays = {key: array.cast(dtype or array.dtype) for key, array in arrays.items()}
+    header, starts = _lay_out_file(
+        {key: (array.shape, array.dtype) for key, array in arrays.items()},
+        {key: array.nbytes for key, array in arrays.items()},
+    )
+    values = [Values(arrays[key], is_summed=False) for key in starts]
+    write_files({folder / adapters.WEIGHTS: [header, *values]}, progress)
+    return []
 
 
 def _files(folder: Path, arrays: Mapping[str, Array]) -> dict[Path, list[Part]]:

@@ -15,6 +15,7 @@ from shardwise.formats.values import Address, Inert, LocalShard, dotted, have_sa
 
 _MODEL_KEYS = {"model", "model_state", "model_state_dict", "module", "net", "state_dict"}
 _FLAT_GROUPS, _FLAT_STATE = "param_groups.", "state."
+_HEADS = ("head.weight", "output.weight")
 _SAMPLED = 1024
 
 
@@ -29,7 +30,7 @@ def interpret(contents: Contents, tree: Any, hints: Hints, file: Path | None = N
     saved = _pop_optimizer(contents.path, tree)
     listed = [key for group in saved["param_groups"] for key in group["params"]] if saved else []
     is_named = all(isinstance(key, str) for key in listed)
-    model = _pop_model(contents.path, tree, hints.names or (listed if is_named else ()))
+    model = _pop_model(contents, tree, hints.names or (listed if is_named else ()))
     take_model(contents, model)
     is_nested = tree.keys() == {"extra"} and isinstance(tree["extra"], dict)
     contents.extra |= {str(key): v for key, v in (tree["extra"] if is_nested else tree).items()}
@@ -68,6 +69,11 @@ def _take_optimizer(contents: Contents, saved: dict[str, Any], hints: Hints, fil
         return
     take_optimizer(contents, saved, names)
     _find_ties(contents)
+    if saved.get("is_flattened") and not hints.groups:
+        contents.notes.append(
+            "the optimizer's state is flattened, so parameters with equal options are taken to "
+            "be one group"
+        )
     if saved.get("is_flattened") and hints.groups:
         wanted = [{"params": group} for group in in_model(hints.groups)]
         contents.groups = regroup(contents, wanted).groups
@@ -80,6 +86,8 @@ def _find_ties(contents: Contents) -> None:
     listed = {name for group in contents.groups or () for name in group["params"]}
     arrays = {name: value for name, value in contents.model.items() if isinstance(value, Array)}
     unlisted = [name for name in arrays if name not in listed]
+    if contents.format == "torch":  # Shared storage shows ties, unless FSDP gathered the weights.
+        unlisted = [name for name in unlisted if name.endswith(_HEADS)]
     shapes = {arrays[name].shape for name in unlisted}
     by_start = {
         (array.shape, array.read(0, _SAMPLED).tobytes()): name
@@ -94,6 +102,10 @@ def _find_ties(contents: Contents) -> None:
         if name and not is_constant and have_same_values(array, arrays[name]):
             contents.ties[alias] = name
             del contents.model[alias]
+            if not alias.endswith(_HEADS):
+                contents.notes.append(
+                    f"{alias} has the values of {name}, and is taken to be tied to it"
+                )
 
 
 def _nodes(tree: Any, address: Address = ()) -> Iterator[tuple[Address, dict[Any, Any]]]:
@@ -152,8 +164,8 @@ def _unflatten(node: dict[str, Any]) -> dict[str, Any]:
     return {"state": tables[_FLAT_STATE], "param_groups": groups, "is_flattened": True}
 
 
-def _pop_model(path: Path, tree: dict[Any, Any], names: Collection[str]) -> dict[str, Any]:
-    nodes, known = dict(_nodes(tree)), set(names)
+def _pop_model(contents: Contents, tree: dict[Any, Any], names: Collection[str]) -> dict[str, Any]:
+    path, nodes, known = contents.path, dict(_nodes(tree)), set(names)
 
     def named_weights(node: dict[Any, Any]) -> int:
         keys = [key for key in node if isinstance(key, str)]
@@ -169,7 +181,10 @@ def _pop_model(path: Path, tree: dict[Any, Any], names: Collection[str]) -> dict
     best = [address for address, count in matches.items() if count == max(matches.values())]
     usual = [address for address in best if _MODEL_KEYS.intersection(address[-1:])]
     if not (usual or matches[best[0]]):
-        best = [max(best, key=sizes.__getitem__)]
+        best = [address for address in best if sizes[address] == max(sizes.values())]
+        if len(matches) > 1:
+            largest = dotted(best[0]) or "the top level"
+            contents.notes.append(f"the model is taken to be {largest}, which is the largest")
     address = _only(path, usual or best, "model")
     node = nodes[address]
     # A model that was saved alone shares the top level with all else that was.

@@ -130,10 +130,11 @@ def first_difference(a: Any, b: Any, address: Address = ()) -> Difference | None
 
 def compare(a: Any, b: Any) -> str | None:
     """How two leaves differ, if they do. Floats of two types are equal if a widening is."""
-    if isinstance(a, Array) and isinstance(b, Array) and (a.shape or b.shape):
-        return _compare_arrays(a, b)
-    a, b = as_number(a), as_number(b)
-    return None if a == b or (a != a and b != b) else f"{_shown(a)} against {_shown(b)}"
+    own, other = as_number(a), as_number(b)
+    if isinstance(a, Array) and isinstance(b, Array) and (a.shape or b.shape or own == other == 0):
+        return _compare_arrays(a, b)  # which tells 0.0 from -0.0
+    is_equal = own == other or (own != own and other != other)
+    return None if is_equal else f"{_shown(own)} against {_shown(other)}"
 
 
 def have_same_values(a: Array, b: Array) -> bool:

@@ -8,6 +8,8 @@ from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 UNIVERSAL_FOLDER = "zero"
+#: The only tag that `accelerator.load_state` looks for.
+ACCELERATE_TAG = "pytorch_model"
 
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_?(model|optim)_states\.pt")
 _MODEL_PARALLEL = re.compile(r"(.*mp_rank_(?!00)\d.*|layer_\d.*|expp?_rank.*)states\.pt")

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+ROUND_ROBIN, ALIGNMENT = "round_robin_gradients", "parameter_alignment"
+
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNED_BYTES = 16
 
@@ -40,13 +42,11 @@ class Config:
             return sections[switches[True]]
         return FLOAT32 if self.is_known and "auto" not in switches else None
 
-    @property
-    def is_round_robin(self) -> bool:
-        return self.zero.get("round_robin_gradients") is True
-
-    @property
-    def is_aligned(self) -> bool:
-        return self.zero.get("parameter_alignment") is True
+    def turns_on(self, option: str, stage: int | None, dtype: Dtype | None) -> bool:
+        """Round robin or alignment, of which the BF16 optimizer takes no notice."""
+        accumulates_fp32 = (self.keys.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+        is_bf16_optimizer = (stage, dtype) == (1, BFLOAT16) and accumulates_fp32
+        return self.zero.get(option) is True and (self.offloads_optimizer or not is_bf16_optimizer)
 
     @property
     def sub_group_size(self) -> float:

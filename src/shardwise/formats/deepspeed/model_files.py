@@ -16,6 +16,10 @@ from shardwise.formats.values import dotted, first_difference
 
 #: The key of `extra` for the engine's own records, which only DeepSpeed has a use for.
 ENGINE = "deepspeed"
+#: Tells those records from anything else of that name: the optimizer's step when they were read.
+MARKER = "optimizer_step"
+#: In client state: entries of `extra` whose names DeepSpeed keeps for itself.
+RESERVED = "extra_reserved"
 #: In client state: what differed between ranks, where there is no file for each.
 BY_RANK = "extra_by_rank"
 
@@ -28,10 +32,19 @@ LAYOUT_KEYS = (
     *("module", "buffer_names", "optimizer", "param_shapes", "shared_params"),
     *("frozen_param_shapes", "frozen_param_fragments", "dp_world_size", "mp_world_size"),
 )
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 _AGREED_KEYS = (
     *("global_steps", "skipped_steps", "dp_world_size", "param_shapes", "frozen_param_shapes"),
     "lr_scheduler",
 )
+
+
+def split_extra(extra: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine's records, and the rest."""
+    if isinstance(engine := extra.get(ENGINE), dict) and MARKER in engine:
+        own = {ENGINE: engine["client"]} if "client" in engine else {}
+        return dict(engine), {key: value for key, value in extra.items() if key != ENGINE} | own
+    return {}, dict(extra)
 
 
 class ModelFiles:
@@ -62,7 +75,11 @@ class ModelFiles:
         """For each group, or at stage 3 each sub-group, in the order of the flat tensors."""
         saved = self.first.get("param_shapes") or []
         tables = [saved] if isinstance(saved, dict) else saved
-        return [{name: tuple(shape) for name, shape in table.items()} for table in tables]
+        return [{self._own(name): tuple(shape) for name, shape in t.items()} for t in tables]
+
+    def _own(self, name: str) -> str:
+        """Activation checkpointing adds to a parameter's name, but not in a state dict."""
+        return name if name in self.first["module"] else name.replace(_CHECKPOINT_WRAPPER, "")
 
     def read(self) -> None:
         for path in self._paths[1:]:
@@ -88,7 +105,8 @@ class ModelFiles:
         shared = self.first.get("shared_params") or {}
         trained = {name for table in self.shapes for name in table}
         # Empty parameters all have the same address, and so are recorded as one.
-        ties = {a: n for a, n in dict(shared).items() if a in module and a not in trained}
+        pairs = ((self._own(alias), self._own(name)) for alias, name in dict(shared).items())
+        ties = {alias: name for alias, name in pairs if alias in module and alias not in trained}
         take_model(contents, {name: value for name, value in module.items() if name not in ties})
         contents.ties |= {alias: contents.ties.get(name, name) for alias, name in ties.items()}
         weights = [
@@ -102,7 +120,7 @@ class ModelFiles:
     def _join_frozen(self, trained: set[str]) -> None:
         contents, shapes = self._contents, self.first.get("frozen_param_shapes") or {}
         for name, shape in shapes.items():
-            if name in trained:
+            if self._own(name) in trained:
                 continue
             size, runs = slice_size(tuple(shape), self.world_size), []
             for file, saved in self._by_file.items():
@@ -111,8 +129,8 @@ class ModelFiles:
                     if fragment.numel != size:
                         raise ValueError(f"it has {fragment.numel} values of {name}, not {size}")
                 runs.append(Run(fragment, 0, size))
-            contents.model[name] = Joined(shape, runs[0].array.dtype, runs)
-        known = {*trained, *shapes, *(contents.buffers or ())}
+            contents.model[self._own(name)] = Joined(shape, runs[0].array.dtype, runs)
+        known = {*trained, *map(self._own, shapes), *(contents.buffers or ())}
         if lost := [n for n, v in contents.model.items() if n not in known and _is_placeholder(v)]:
             contents.notes.append(f"{self.path.name} has no values for {some(lost)}")
             contents.model = {n: value for n, value in contents.model.items() if n not in lost}
@@ -126,11 +144,19 @@ class ModelFiles:
             for key, value in _client_state(saved).items():
                 if key == BY_RANK:
                     contents.extra_by_rank |= value
+                elif key == RESERVED:
+                    contents.extra |= value
                 elif difference := first_difference(contents.extra.setdefault(key, value), value):
                     contents.extra_by_rank.setdefault(str(rank), {})[key] = value
                     where = dotted((key, *difference.address))
                     note = f"client state {where} differs between ranks, and is kept for each"
                     contents.notes += [note] * (note not in contents.notes)
+        frozen = self.first.get("frozen_param_shapes") or ()
+        engine["frozen_names"] = {
+            self._own(name): name for name in frozen if self._own(name) != name
+        }
+        if ENGINE in contents.extra:
+            engine["client"] = contents.extra[ENGINE]
         contents.extra[ENGINE] = engine
 
 

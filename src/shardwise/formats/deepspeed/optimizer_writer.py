@@ -33,12 +33,14 @@ def partitioned(target: Target) -> Wrappers:
     model, ranks, config = target.contents.model, target.world_size, target.config
     keys = (zero.PARTITIONS, "group_paddings", "param_slice_mappings", "states")
     by_rank: list[dict[str, Any]] = [{key: [] for key in keys} for _ in range(ranks)]
+    is_round_robin = config.turns_on(layout.ROUND_ROBIN, target.stage, target.dtype)
+    is_aligned = config.turns_on(layout.ALIGNMENT, target.stage, target.dtype)
     tables, all_gaps = [], []
     for group in target.groups:
-        names = layout.round_robin(group["params"], ranks if config.is_round_robin else 1)
+        names = layout.round_robin(group["params"], ranks if is_round_robin else 1)
         tables.append(_shapes(target, names))
         gaps = layout.alignment_gaps(tables[-1], target.dtype)
-        all_gaps.append(gaps := gaps if config.is_aligned else [0] * len(gaps))
+        all_gaps.append(gaps := gaps if is_aligned else [0] * len(gaps))
         total = sum(model[name].numel for name in names) + sum(gaps)
         size = layout.partition_size(total, ranks)
         masters = _flat([model[name].cast(FLOAT32) for name in names], gaps, size * ranks)
@@ -59,7 +61,7 @@ def partitioned(target: Target) -> Wrappers:
         "partition_count": [ranks] * len(tables),
         "ds_version": target.engine.get("ds_version") or VERSION,
         # Without this key, DeepSpeed itself adds any gaps that its config calls for.
-        **({zero.GAPS: all_gaps} if config.is_aligned else {}),
+        **({zero.GAPS: all_gaps} if is_aligned else {}),
     }
     for own in by_rank:
         states = own.pop("states")

@@ -5,8 +5,8 @@ from typing import Any
 
 from shardwise.formats.contents import Contents, Hints
 from shardwise.formats.deepspeed import files, unsharded, zero
-from shardwise.formats.deepspeed.layout import undo_round_robin
-from shardwise.formats.deepspeed.model_files import ENGINE, ModelFiles
+from shardwise.formats.deepspeed.layout import ROUND_ROBIN, undo_round_robin
+from shardwise.formats.deepspeed.model_files import ENGINE, MARKER, ModelFiles
 from shardwise.formats.deepspeed.universal import read_universal
 from shardwise.formats.dtypes import BFLOAT16
 from shardwise.formats.errors import CheckpointError, blaming
@@ -56,8 +56,15 @@ def read_deepspeed(folder: Path, hints: Hints) -> Contents:
         contents.stage = stage.arguments[0] if isinstance(stage, Inert) else int(stage)
         _restore_order(contents, model)
     _settle_options(contents, model)
-    contents.extra[ENGINE]["optimizer_step"] = contents.step
-    contents.extra[ENGINE]["optimizer"] = merge(
+    engine = contents.extra[ENGINE]
+    engine |= {MARKER: contents.step, "is_accelerates": folder.name == files.ACCELERATE_TAG}
+    counted = engine.get("global_steps", 0) - engine.get("skipped_steps", 0)
+    if has_rank_files and contents.step not in (None, counted):
+        contents.notes.append(
+            f"{model.path.name} has counted {counted} steps and the optimizer {contents.step}; "
+            "unless the optimizer was reset, they are from different checkpoints"
+        )
+    engine["optimizer"] = merge(
         {file: _own_state(saved) for file, saved in wrappers.items()}, ("optimizer",)
     )
     return contents
@@ -94,13 +101,12 @@ def _restore_order(contents: Contents, model: ModelFiles) -> None:
     groups = contents.groups or []
     saved = [group["params"] for group in groups]
     undone = [undo_round_robin(names, model.world_size) for names in saved]
-    if model.config.is_round_robin or (not model.config.is_known and are_in_order(undone)):
+    is_on = model.config.turns_on(ROUND_ROBIN, contents.stage, contents.dtype)
+    if is_on or (not model.config.is_known and are_in_order(undone)):
         for group, names in zip(groups, undone, strict=True):
             group["params"] = names
         if not (model.config.is_known or are_in_order(saved)):
-            contents.extra[ENGINE]["ds_config"] = {
-                "zero_optimization": {"round_robin_gradients": True}
-            }
+            contents.extra[ENGINE]["ds_config"] = {"zero_optimization": {ROUND_ROBIN: True}}
 
 
 def _settle_options(contents: Contents, model: ModelFiles) -> None:

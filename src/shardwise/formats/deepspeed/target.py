@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.formats.arrays import Array, zeros
 from shardwise.formats.contents import Contents
 from shardwise.formats.deepspeed.layout import Config
-from shardwise.formats.deepspeed.model_files import ENGINE
+from shardwise.formats.deepspeed.model_files import split_extra
 from shardwise.formats.deepspeed.zero import is_sharded
 from shardwise.formats.dtypes import FLOAT32, Dtype
 from shardwise.formats.errors import CheckpointError, some
@@ -86,7 +86,7 @@ class Target:
 def settle(contents: Contents, request: Request) -> Target:
     saved = contents.require_optimizer()
     _require_elementwise(contents)
-    engine = dict(contents.extra.get(ENGINE) or {})
+    engine = split_extra(contents.extra)[0]
     config = Config(engine.get("ds_config") if request.config is None else request.config)
     own = Config(request.config)
     if None not in (request.stage, own.stage) and request.stage != own.stage:

@@ -11,6 +11,7 @@ from typing import Any
 from shardwise.formats.arrays import Array
 from shardwise.formats.contents import Contents
 from shardwise.formats.deepspeed.files import UNIVERSAL_FOLDER
+from shardwise.formats.deepspeed.layout import ROUND_ROBIN
 from shardwise.formats.deepspeed.model_files import ModelFiles
 from shardwise.formats.deepspeed.zero import WRAPPER, is_sharded
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, inside
@@ -27,6 +28,8 @@ def read_universal(contents: Contents, model: ModelFiles) -> dict[str, Any]:
     wrapper: dict[str, Any] = read_file(root / "optimizer_state.pt").value
     folders = {name: inside(root, name, model.path) for table in tables for name in table}
     keys = {_MASTER} | {file.stem for folder in folders.values() for file in folder.glob("*.pt")}
+    if any("betas" in group for group in wrapper["param_groups"]):
+        keys |= {"exp_avg", "exp_avg_sq"}
     wanted = (folder / f"{key}.pt" for folder in folders.values() for key in sorted(keys))
     if missing := [file for file in wanted if not file.is_file()]:
         raise MissingFilesError(missing, format=contents.format)
@@ -37,7 +40,7 @@ def read_universal(contents: Contents, model: ModelFiles) -> dict[str, Any]:
             shared = {key: value for key, value in entry.items() if not is_sharded(key, value)}
             for name, shape in tables[index].items():
                 own = {k: _read(contents, folders[name] / f"{k}.pt", shape) for k in sorted(keys)}
-                if model.config.is_round_robin and not model.is_sliced:
+                if model.config.zero.get(ROUND_ROBIN) and not model.is_sliced:
                     _require_unscrambled(folders[name], own[_MASTER], contents.model[name])
                 contents.model[name] = own.pop(_MASTER)
                 contents.state[name] = with_step(shared | own, group)

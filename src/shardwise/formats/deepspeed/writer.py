@@ -7,11 +7,17 @@ from typing import Any
 from shardwise.formats.archive_writer import Archiver
 from shardwise.formats.arrays import Array, zeros
 from shardwise.formats.deepspeed import files, optimizer_writer, zero
-from shardwise.formats.deepspeed.model_files import BY_RANK, ENGINE, ENGINE_KEYS, LAYOUT_KEYS
+from shardwise.formats.deepspeed.model_files import (
+    BY_RANK,
+    ENGINE_KEYS,
+    LAYOUT_KEYS,
+    MARKER,
+    RESERVED,
+    split_extra,
+)
 from shardwise.formats.deepspeed.optimizer_writer import FRAGMENT, SCALERS, VERSION
 from shardwise.formats.deepspeed.target import Target
 from shardwise.formats.dtypes import BFLOAT16
-from shardwise.formats.errors import CheckpointError, some
 from shardwise.formats.output import write_files
 from shardwise.formats.pickling import PLAIN_DATA
 from shardwise.formats.values import Size
@@ -47,6 +53,8 @@ def write_deepspeed(target: Target, root: Path, progress: Progress | None) -> li
         )
 
     archiver, tag = Archiver(_TRUSTED), f"global_step{common['global_steps']}"
+    if target.engine.get("is_accelerates") or target.contents.format == "accelerate":
+        tag = files.ACCELERATE_TAG
     planned = {root / tag / name: archiver.parts(value) for name, value in saved.items()}
     write_files(planned | {root / "latest": [tag.encode()]}, progress)
     return target.notes + archiver.notes()
@@ -55,7 +63,7 @@ def write_deepspeed(target: Target, root: Path, progress: Progress | None) -> li
 def _engine_state(target: Target) -> dict[str, Any]:
     engine, config = target.engine, target.config
     # A run that has gone on elsewhere still carries the counts from when it left.
-    since = (target.contents.step or 0) - (engine.get("optimizer_step") or 0)
+    since = (target.contents.step or 0) - (engine.get(MARKER) or 0)
     return {
         "universal_checkpoint_info": {"universal_checkpoint_version": _UNIVERSAL_VERSION},
         **{key: engine[key] for key in ENGINE_KEYS if key in engine},
@@ -82,6 +90,9 @@ def _weights(target: Target, rank: int) -> dict[str, Any]:
         for name in (*target.frozen, *(n for group in target.groups for n in group["params"])):
             module[name] = zeros((0,), module[name].dtype)
     shapes = OrderedDict((name, Size(contents.model[name].shape)) for name in target.frozen)
+    for name, wrapped in target.engine.get("frozen_names", {}).items():
+        if name in fragments:
+            fragments[wrapped] = fragments[name]
     aliases = {alias: module[name] for alias, name in contents.ties.items()}
     return {
         "module": OrderedDict(module | aliases),
@@ -94,9 +105,9 @@ def _weights(target: Target, rank: int) -> dict[str, Any]:
 
 def _client_state(target: Target, rank: int) -> dict[str, Any]:
     contents = target.contents
-    state = {"lr_scheduler": None} | {k: v for k, v in contents.extra.items() if k != ENGINE}
-    if taken := state.keys() & {*ENGINE_KEYS, *LAYOUT_KEYS, BY_RANK} - {"global_steps"}:
-        raise CheckpointError(f"extra.{some(taken)} has a name that DeepSpeed keeps for itself")
+    extra = split_extra(contents.extra)[1]
+    reserved = {k: extra.pop(k) for k in (*ENGINE_KEYS, *LAYOUT_KEYS, BY_RANK) if k in extra}
+    state = {"lr_scheduler": None} | extra | ({RESERVED: reserved} if reserved else {})
     if (target.stage, target.world_size) == (3, contents.world_size):
         return state | contents.extra_by_rank.get(str(rank), {})
     return state | ({BY_RANK: contents.extra_by_rank} if contents.extra_by_rank else {})
