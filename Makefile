@@ -42,7 +42,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 # DeepSpeed gets a folder of its own, which only the ranks that run it put on their path.
 $(VENV)/.dev: pyproject.toml constraints.txt tests/requirements-deepspeed.txt | $(BIN)/python
-	$(INSTALL) '.[finetune,test,lint]'
+	$(INSTALL) '.[finetune,trainer,test,lint]'
 	$(INSTALL_LOW_RANK)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/deepspeed \
 		--requirement tests/requirements-deepspeed.txt

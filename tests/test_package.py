@@ -13,6 +13,7 @@ LAYERS = [
     "optim",
     "formats",
     "checkpoint",
+    "integrations",
     "plan",
     "finetune",
     "cli",
@@ -22,7 +23,7 @@ LAYERS = [
 def test_imports_point_up_the_table():
     root = Path(sw.__file__).parent
     for path in root.glob("*/**/*.py"):
-        allowed = LAYERS[: LAYERS.index(path.relative_to(root).parts[0]) + 1]
+        allowed = ["extras", *LAYERS[: LAYERS.index(path.relative_to(root).parts[0]) + 1]]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("shardwise."):
                 assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shardwise.extras import require
+
 if TYPE_CHECKING:
     from shardwise import checkpoint
     from shardwise.checkpoint.exporting import export
@@ -10,6 +12,9 @@ if TYPE_CHECKING:
     from shardwise.checkpoint.loading import load
     from shardwise.checkpoint.saving import save
     from shardwise.formats.errors import CheckpointError
+    from shardwise.integrations.deepspeed_job import from_deepspeed_config
+    from shardwise.integrations.trainer import Trainer as Trainer
+    from shardwise.integrations.trainer import TrainerMixin as TrainerMixin
     from shardwise.optim.adamw import AdamW
     from shardwise.optim.apollo import Apollo, ApolloMini
     from shardwise.optim.galore import GaLore
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from shardwise.parallel.engines import shard
     from shardwise.storage.policy import Storage
 
+# Without the trainers, so that a star import needs no extra.
 __all__ = [
     "SAM",
     "AdamW",
@@ -31,6 +37,7 @@ __all__ = [
     "ZeroFlow",
     "checkpoint",
     "export",
+    "from_deepspeed_config",
     "full_state_dict",
     "load",
     "save",
@@ -48,6 +55,9 @@ _HOMES = {
     "Storage": "storage.policy",
     "ZenFlow": "optim.zenflow",
     "ZeroFlow": "optim.zeroflow",
+    "Trainer": "integrations.trainer",
+    "TrainerMixin": "integrations.trainer",
+    "from_deepspeed_config": "integrations.deepspeed_job",
     "export": "checkpoint.exporting",
     "full_state_dict": "checkpoint.gather",
     "load": "checkpoint.loading",
@@ -61,6 +71,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name.startswith("Trainer"):
+        require("trainer", "transformers", "accelerate", purpose=f"shardwise.{name}")
     globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
+
+from shardwise.parallel.internals import running_ddp
 
 #: Is given (parameter, reduced gradient) pairs, and whether DDP has no more buckets to send.
 #: Gradients that it is not given are in `.grad` when backward ends.
@@ -101,11 +103,22 @@ def relay_of(wrapper: DistributedDataParallel, reduce_dtype: torch.dtype | None 
     return _relays[wrapper]
 
 
+_seen_around: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
+
+
+def wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
+    """Those in `model`; or one that a framework put around it, once a forward has shown that."""
+    if (running := running_ddp()) is not None and model in running.modules():
+        _seen_around[model] = ref(running)
+    around = _seen_around[model]() if model in _seen_around else None
+    modules = (around or model).modules()
+    return [module for module in modules if isinstance(module, DistributedDataParallel)]
+
+
 @contextmanager
 def forward_only(model: nn.Module) -> Iterator[None]:
     """To find unused parameters, DDP passes outputs through a function with no forward mode."""
-    wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
-    searching = [wrapper for wrapper in wrappers if wrapper.find_unused_parameters]
+    searching = [wrapper for wrapper in wrappers_of(model) if wrapper.find_unused_parameters]
     for wrapper in searching:
         wrapper.find_unused_parameters = False
     try:

@@ -181,6 +181,12 @@ def sharded_parameters(model: nn.Module) -> list[Tensor]:
     return [param.sharded_param for group in _fsdp_groups(model) for param in group.fsdp_params]
 
 
+def running_ddp() -> nn.Module | None:
+    """The DDP wrapper whose forward is under way."""
+    wrapper: nn.Module | None = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return wrapper
+
+
 def timeout_of(group: Any) -> timedelta | None:
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", None)

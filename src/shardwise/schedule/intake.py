@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.collectives import world_size
-from shardwise.parallel.ddp import relay_of
+from shardwise.parallel.ddp import relay_of, wrappers_of
 from shardwise.parallel.internals import after_backward
 from shardwise.parallel.layout import is_dtensor
 from shardwise.schedule.hooks import WeakHook
@@ -40,16 +39,13 @@ class Intake:
             if is_sparse and (slot := slots.get(id(module.weight))):
                 raise sparse_gradient_error(slot.name)
 
-        wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+        wrappers = wrappers_of(model)
         bucketed = {id(param) for wrapper in wrappers for param in wrapper.parameters()}
         self._bucketed = [slot for key, slot in slots.items() if key in bucketed]
         direct = [slot for key, slot in slots.items() if key not in bucketed]
+        self._model, self._mode, self._unreduced = model, mode, None
         if direct and world_size() > 1 and not any(is_dtensor(slot.param) for slot in direct):
-            raise RuntimeError(
-                f"{mode} takes gradients before backward ends, but there are {world_size()} ranks "
-                f"and nothing in model= reduces the gradient of {direct[0].name}; pass the DDP "
-                "wrapper, or what shardwise.shard returned, as model="
-            )
+            self._unreduced, direct = direct[0], []
         for wrapper in wrappers:
             relay = relay_of(wrapper)
             self.handles.append(relay.listen(WeakHook(self._on_bucket)))
@@ -64,8 +60,17 @@ class Intake:
         _intakes.update(dict.fromkeys(self._slots, self))
 
     def misses_parameters(self) -> bool:
-        """Whether one that could take no hook, being frozen, has been thawed since."""
-        return any(slot.param.requires_grad for slot in self._frozen)
+        """Whether one that could take no hook has since been thawed, or been wrapped in DDP."""
+        is_wrapped = self._unreduced and not self._bucketed and wrappers_of(self._model)
+        return bool(is_wrapped) or any(slot.param.requires_grad for slot in self._frozen)
+
+    def require_reduction(self) -> None:
+        if self._unreduced:
+            raise RuntimeError(
+                f"{self._mode} takes gradients before backward ends, but there are {world_size()} "
+                f"ranks and nothing reduces the gradient of {self._unreduced.name}; call the model "
+                "through its DDP wrapper, or what shardwise.shard returned"
+            )
 
     def close(self) -> None:
         self.is_closed = True

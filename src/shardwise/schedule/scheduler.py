@@ -116,6 +116,8 @@ class Scheduler:
     def before_forward(self) -> None:
         if self._gates and self.model is not None:
             self._gates.enter(self.model)
+        if self._intake and torch.is_grad_enabled():
+            self._intake.require_reduction()
         self._failure.check_model()
 
     def step(self, *, only_if_nonzero: bool = False) -> None:

@@ -1,0 +1,1 @@
+"""Trainer, Lightning and DeepSpeed's configs. Each module imports only its own framework."""

@@ -1,0 +1,232 @@
+"""What a `ds_config.json` asks for, in our terms. It needs neither DeepSpeed nor torch."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shardwise.integrations.deepspeed_keys import Section
+from shardwise.integrations.deepspeed_schedule import Curve
+
+Tier = Literal["device", "cpu", "disk"]
+
+_TIERS = {"none": "device", "cpu": "cpu", "nvme": "disk"}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "bfp16": "bfloat16", "fp16": "float16"}
+_ADAMS = dict.fromkeys(("Adam", "AdamW", "FusedAdam", "CPUAdam"), "adam") | {"AdamW": "adamw"}
+_DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_ZENFLOW_AUTO_RATIO = 0.99
+_NEVER = 2**31
+
+
+@dataclass
+class Config:
+    """None stands for "auto", or for what the file leaves to the program."""
+
+    stage: int = 0
+    tier: Tier = "device"
+    params: Tier = "device"
+    path: Path | None = None
+    params_path: Path | None = None
+    offloaded_share: float = 1.0
+    overlaps: bool = False
+
+    dtype: str | None = None
+    reduce_dtype: str | None = None
+    grad_dtype: str | None = None
+
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    accumulation_steps: int | None = None
+
+    has_optimizer: bool = False
+    lr: float | None = None
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    max_grad_norm: float | None = None
+    curve: Curve | None = None
+    zenflow: dict[str, Any] | None = None
+    epochs_between_selections: int | None = None
+
+    ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def peak_lr(self) -> float | None:
+        return self.curve.peak if self.curve and self.curve.peak is not None else self.lr
+
+    @property
+    def offloads_gradients(self) -> bool:
+        return self.stage >= 2 and self.tier != "device" and self.params == "device"
+
+    def zenflow_options(self, steps_per_epoch: int | None) -> dict[str, Any]:
+        """Without a known epoch, DeepSpeed chooses the hot columns only once."""
+        options = dict(self.zenflow or {})
+        if epochs := self.epochs_between_selections:
+            options["select_interval"] = epochs * steps_per_epoch if steps_per_epoch else _NEVER
+        return options
+
+    def batch_sizes(self, ranks: int) -> tuple[int | None, int | None]:
+        """The micro-batch, and how many make a step, as far as they follow."""
+        total, micro, count = self.batch_size, self.micro_batch_size, self.accumulation_steps
+        if total and not micro:
+            micro = total // (ranks * (count or 1))
+        if total and micro and not count:
+            count = total // (ranks * micro)
+        if total and total != (micro or 0) * (count or 0) * ranks:
+            raise ValueError(
+                f"train_batch_size {total} is not train_micro_batch_size_per_gpu {micro} x "
+                f"gradient_accumulation_steps {count} x {ranks} ranks"
+            )
+        return micro, count
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
+    name = "the DeepSpeed config" if isinstance(source, Mapping) else os.fspath(source)
+    try:
+        if not isinstance(source, Mapping):
+            source = json.loads(Path(source).read_bytes(), object_pairs_hook=_without_repeats)
+        return _read(Section("", source))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name}, line {error.lineno}: malformed JSON ({error.msg})") from None
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]} is there twice")
+    return dict(pairs)
+
+
+def _read(top: Section) -> Config:
+    config = Config(
+        batch_size=top.take("train_batch_size", int),
+        micro_batch_size=top.take("train_micro_batch_size_per_gpu", int),
+        accumulation_steps=top.take("gradient_accumulation_steps", int),
+    )
+    if not top.has("gradient_clipping"):
+        config.notes.append("gradient_clipping is 1.0, as in DeepSpeed 0.20; once it was off")
+    config.max_grad_norm = top.take("gradient_clipping", float, 1.0)
+    _read_precision(top, config)
+    _read_zero(top, config)
+    if top.has("optimizer"):
+        _read_optimizer(top.section("optimizer"), config)
+    if top.has("scheduler"):
+        config.curve = _read_scheduler(top.section("scheduler"))
+    if config.grad_dtype == "float32" != config.dtype and not config.offloads_gradients:
+        raise ValueError(
+            "data_types.grad_accum_dtype fp32 changes the maths, and shardwise has it only with "
+            "offload_optimizer at stage 2 or 3"
+        )
+    config.ignored = list(top.leftovers())
+    return config
+
+
+def _read_precision(top: Section, config: Config) -> None:
+    old_spelling = top.section("bfloat16").take("enabled", bool, False)
+    bf16 = top.section("bf16").take("enabled", bool, old_spelling)
+    if top.section("fp16").take("enabled", bool):
+        raise ValueError(
+            "fp16 weights need DeepSpeed's loss scaling, which shardwise lacks: use bf16"
+        )
+    config.dtype = None if bf16 is None else "bfloat16" if bf16 else "float32"
+    config.reduce_dtype = top.choose("communication_data_type", _DTYPES)
+    config.grad_dtype = top.section("data_types").choose("grad_accum_dtype", _DTYPES)
+
+
+def _read_zero(top: Section, config: Config) -> None:
+    keys = top.take("zero_optimization", object, {})
+    zero = top.child("zero_optimization", {"stage": int(keys)} if isinstance(keys, bool) else keys)
+    config.stage = zero.take("stage", int) or 0
+    if config.stage > 3:
+        raise ValueError(f"zero_optimization.stage must be 0 to 3, not {config.stage}")
+    for key in ("offload_optimizer", "cpu_offload") if config.stage == 0 else ():
+        zero.ignore(key)
+    for key in ("offload_param", "cpu_offload_param", "cpu_offload_params"):
+        if config.stage < 3:
+            zero.ignore(key)
+    state = zero.section("offload_optimizer")
+    config.tier, config.path = _read_place(state, zero.take("cpu_offload", bool))
+    is_old = [zero.take(key, bool) for key in ("cpu_offload_param", "cpu_offload_params")]
+    config.params, config.params_path = _read_place(zero.section("offload_param"), any(is_old))
+    config.offloaded_share = min(1.0, ratio if (ratio := state.take("ratio", float)) else 1.0)
+    has_reflow = zero.take("reflow", dict) is not None
+    config.overlaps = bool(state.take("super_offload", bool)) or has_reflow
+    if zero.has("zenflow"):
+        _read_zenflow(zero.section("zenflow"), config)
+
+
+def _read_place(section: Section, is_old_cpu: bool) -> tuple[Tier, Path | None]:
+    tier: Tier = section.choose("device", _TIERS, "cpu" if is_old_cpu else "none") or "device"
+    if tier != "disk":
+        return tier, None
+    if not (path := section.take("nvme_path", str)):
+        raise ValueError(f"{section.path('device')} is nvme, so it needs an nvme_path")
+    return tier, Path(path)
+
+
+def _read_zenflow(section: Section, config: Config) -> None:
+    ratio = section.take("topk_ratio", float)
+    config.zenflow = {
+        "topk_ratio": 0.1 if ratio is None else ratio,
+        "update_interval": section.take("update_interval", int) or "auto",
+        "full_warm_up_rounds": section.take("full_warm_up_rounds", int) or 0,
+        "cold_lr": "mean",
+        "stagger": False,
+    }
+    strategy = section.choose("select_strategy", {"step": "step", "epoch": "epoch"})
+    interval, epoch = section.take("select_interval", int), section.take("steps_per_epoch", int)
+    if strategy and not interval:
+        raise ValueError(f"{section.path('select_interval')} must be a count, with that strategy")
+    interval = interval if strategy else 1
+    if strategy == "step" or epoch:
+        config.zenflow["select_interval"] = interval * (1 if strategy == "step" else epoch)
+    else:
+        config.epochs_between_selections = interval
+    if section.take("auto_ratio", float) not in (None, _ZENFLOW_AUTO_RATIO):
+        raise ValueError(f"{section.path('auto_ratio')} changes the maths, and shardwise lacks it")
+    config.overlaps |= bool(section.take("overlap_step", bool))
+    config.notes.append(
+        "zenflow's intervals count optimizer steps here; DeepSpeed counts micro-batches, and "
+        "overrules gradient_accumulation_steps"
+    )
+
+
+def _read_optimizer(section: Section, config: Config) -> None:
+    kind, options = section.choose("type", _ADAMS, "AdamW"), section.section("params")
+    is_decoupled = options.take("adam_w_mode", bool) is not False or kind == "adamw"
+    is_torchs_adamw = options.take("torch_adam", bool) and is_decoupled
+    config.has_optimizer = True
+    config.lr, config.eps = options.take("lr", float, 1e-3), options.take("eps", float, 1e-8)
+    config.weight_decay = options.take("weight_decay", float, 0.01 if is_torchs_adamw else 0.0)
+    if (betas := options.take("betas", list, [0.9, 0.999])) is not None:
+        if len(betas) != 2 or not all(type(beta) in (int, float) for beta in betas):
+            raise ValueError(f"optimizer.params.betas must be two numbers, not {betas}")
+        config.betas = tuple(betas)
+    if not is_decoupled and config.weight_decay != 0:
+        raise ValueError(
+            "optimizer.params.adam_w_mode false is an L2 penalty, which shardwise lacks"
+        )
+    if options.take("bias_correction", bool) is False:
+        raise ValueError("optimizer.params.bias_correction false is not supported by shardwise")
+
+
+def _read_scheduler(section: Section) -> Curve:
+    decay, options = section.choose("type", _DECAYS, "WarmupLR"), section.section("params")
+    common = {
+        "decay": decay,
+        "is_logarithmic": options.choose("warmup_type", {"log": True, "linear": False})
+        is not False,
+        "warmup_steps": options.take("warmup_num_steps", int, 1000),
+        "steps": options.take("total_num_steps", int) if decay != "none" else None,
+    }
+    if decay == "cosine":
+        floor = options.take("cos_min_ratio", float)
+        lowest = options.take("warmup_min_ratio", float) or 0.0
+        return Curve(lowest=lowest, cosine_floor=1e-4 if floor is None else floor, **common)
+    peak = options.take("warmup_max_lr", float, 1e-3 if decay == "linear" else None)
+    return Curve(lowest=options.take("warmup_min_lr", float) or 0.0, peak=peak, **common)

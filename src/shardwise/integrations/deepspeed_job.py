@@ -1,0 +1,148 @@
+"""`from_deepspeed_config`: the job that `deepspeed.initialize` would set up."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.optimizer import ParamsT
+
+from shardwise.integrations.deepspeed_config import Config, read_config
+from shardwise.optim.adamw import AdamW
+from shardwise.optim.base import Optimizer
+from shardwise.optim.zenflow import ZenFlow
+from shardwise.parallel.collectives import world_size
+from shardwise.parallel.engines import shard
+from shardwise.storage.policy import Storage
+
+# For "auto": the defaults of TrainingArguments, which usually fills it in.
+_AUTO = {
+    "lr": 5e-5,
+    "betas": (0.9, 0.999),
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "max_grad_norm": 1.0,
+    "micro_batch_size": 8,
+    "accumulation_steps": 1,
+    "warmup_steps": 0,
+    "steps": None,
+    "steps_per_epoch": None,
+    "dtype": None,
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """It unpacks as `model, optimizer, scheduler`."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: LambdaLR  # constant, if the config has none
+    micro_batch_size: int
+    accumulation_steps: int
+    ignored: list[str]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.optimizer, self.scheduler))
+
+
+def from_deepspeed_config(
+    model: nn.Module,
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    params: ParamsT | None = None,
+    **auto: Any,
+) -> Job:
+    """Cast and shard `model`, and build the optimizer and scheduler that `config` describes.
+
+    One warning lists the keys that are ignored, and the values that had to be assumed.
+
+    Args:
+        params: Parameters or groups; by default every trained one, in one group.
+        auto: Values for what the config leaves open or calls "auto": `lr`, `betas`, `eps`,
+            `weight_decay`, `max_grad_norm`, `micro_batch_size`, `accumulation_steps`,
+            `warmup_steps`, `steps`, `dtype`, and for ZenFlow `steps_per_epoch`.
+    """
+    if unknown := auto.keys() - _AUTO.keys():
+        raise TypeError(f"from_deepspeed_config has no keyword {min(unknown)!r}")
+    own, assumed = read_config(config), []
+
+    def settle(name: str, value: Any) -> Any:
+        given = tuple(auto[name]) if isinstance(auto.get(name), list) else auto.get(name)
+        if None not in (value, given) and value != given:
+            raise ValueError(f"{name} is {given}, but the DeepSpeed config has {value}")
+        if value is None and given is None and _AUTO[name] is not None:
+            assumed.append(f"{name}={_AUTO[name]}")
+        return next((choice for choice in (value, given, _AUTO[name]) if choice is not None), None)
+
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if world_size() == 1 else world_size()
+    sizes: dict[str, Any] = {
+        key: getattr(own, key) or auto.get(key)
+        for key in ("micro_batch_size", "accumulation_steps")
+    }
+    micro, count = replace(own, **sizes).batch_sizes(ranks)
+    micro, count = settle("micro_batch_size", micro), settle("accumulation_steps", count)
+    options = {name: settle(name, getattr(own, name)) for name in ("betas", "eps", "weight_decay")}
+    options["lr"] = settle("lr", own.peak_lr)
+    options["max_grad_norm"] = settle("max_grad_norm", own.max_grad_norm) or None
+    if curve := own.curve:
+        warmup, steps = settle("warmup_steps", curve.warmup_steps), settle("steps", curve.steps)
+        if steps is None and curve.decay != "none":
+            raise ValueError("the scheduler's total_num_steps is not a number: pass steps=")
+    if dtype := settle("dtype", own.dtype and getattr(torch, own.dtype)):
+        _cast_parameters(model, dtype)
+
+    trained = [param for param in model.parameters() if param.requires_grad]
+    groups = trained if params is None else list(params)
+    model = shard(
+        model,
+        own.stage,
+        params=own.params,
+        path=own.params_path,
+        reduce_dtype=getattr(torch, own.reduce_dtype) if own.reduce_dtype else None,
+    )
+    optimizer = _build_optimizer(model, groups, own, options, auto.get("steps_per_epoch"))
+
+    def share_of(peak: float) -> Any:
+        return lambda step: (
+            curve.rate(step, peak, warmup, steps or 0) / peak if curve and peak else 1
+        )
+
+    scheduler = LambdaLR(optimizer, [share_of(group["lr"]) for group in optimizer.param_groups])
+    remarks = [*own.notes, *_listed("ignored", own.ignored), *_listed("assumed", assumed)]
+    if remarks:
+        warnings.warn(f"DeepSpeed config: {'; '.join(remarks)}", stacklevel=2)
+    return Job(model, optimizer, scheduler, micro, count, own.ignored)
+
+
+def _build_optimizer(
+    model: nn.Module, groups: Any, own: Config, options: dict[str, Any], epoch: int | None
+) -> Optimizer:
+    kind = AdamW if own.zenflow is None else ZenFlow
+    options = options | own.zenflow_options(epoch) | {"model": model}
+    options |= {"overlap": "forward" if own.overlaps else None}
+    if own.offloads_gradients:
+        options |= {
+            "offload_grads": True,
+            "grad_dtype": own.grad_dtype and getattr(torch, own.grad_dtype),
+        }
+    storage = Storage(own.tier, path=own.path)
+    if own.offloaded_share < 1 and own.tier != "device" and own.params == "device":
+        whole = sum(AdamW(model.parameters()).memory().values())
+        storage = replace(storage, device_budget=int((1 - own.offloaded_share) * whole))
+    return kind(groups, storage=storage, **options)
+
+
+def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Buffers keep their types, as in DeepSpeed: rotary frequencies need their precision."""
+    for param in model.parameters():
+        if param.is_floating_point():
+            param.data = param.data.to(dtype)
+
+
+def _listed(what: str, items: list[str]) -> list[str]:
+    return [f"{what} {', '.join(items)}"] if items else []

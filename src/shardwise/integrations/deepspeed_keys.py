@@ -1,0 +1,143 @@
+"""Which keys of a `ds_config.json` change nothing that is computed, and which we lack."""
+
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ZERO_TUNING = _words("""
+    allgather_bucket_size allgather_partitions allgather_sequential compute_grad_norm
+    contiguous_gradients cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
+    gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save ignore_unused_parameters
+    leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings max_live_parameters
+    max_reuse_distance memory_efficient_linear mics_hierarchical_params_gather mics_shard_size
+    model_persistence_threshold module_granularity_threshold overlap_comm override_module_apply
+    param_persistence_threshold parameter_alignment pipeline_loading_checkpoint
+    prefetch_bucket_size reduce_bucket_size reduce_scatter retain_gpu_grad_partition_until_step
+    round_robin_gradients save_muon_momentum_buffer_in_memory sub_group_size
+    use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce zero_hpz_partition_size
+""")
+_OFFLOAD_TUNING = _words("""
+    buffer_count buffer_size cpuadam_cores_perc fast_init max_in_cpu nvme_path pin_memory
+    pipeline_read pipeline_write
+""")
+
+#: By section. They choose buffers, logging and the like.
+TUNING = {
+    "": _words("""
+        activation_checkpointing aio autotuning checkpoint comet comms_logger compile csv_monitor
+        dataloader_drop_last disable_allgather dump_state elasticity flops_profiler
+        gradient_predivide_factor graph_harvesting memory_breakdown monitor_config nebula
+        prescale_gradients sparse_gradients steps_per_print tensorboard timers
+        use_data_before_expert_parallelism wall_clock_breakdown wandb
+        zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+    """),
+    "zero_optimization": _ZERO_TUNING | {f"stage3_{key}" for key in _ZERO_TUNING},
+    "zero_optimization.offload_optimizer": _OFFLOAD_TUNING,
+    "zero_optimization.offload_param": _OFFLOAD_TUNING,
+    "zero_optimization.zenflow": _words("offload pt_reserved_cores_perc"),
+    "optimizer": _words("legacy_fusion"),
+    "optimizer.params": _words("foreach fused set_grad_none"),
+    "scheduler.params": _words("last_batch_iteration"),
+    "bf16": _words("check_grad_overflow immediate_grad_update"),
+    "fp16": _words("""
+        auto_cast consecutive_hysteresis fp16_master_weights_and_grads hysteresis
+        initial_scale_power loss_scale loss_scale_window min_loss_scale
+    """),
+}
+
+#: By section. They change the maths, unless they are off.
+LACKING = {
+    "": _words("""
+        amp compression_training curriculum_learning data_efficiency eigenvalue expert_parallel
+        hybrid_engine pipeline progressive_layer_drop quantize_training sequence_parallel_size
+        sparse_attention tensor_parallel torch_autocast weight_quantization
+    """),
+    "zero_optimization": _words("""
+        zero_quantized_gradients zero_quantized_nontrainable_weights zero_quantized_weights
+        zeropp_loco_param
+    """),
+    "optimizer.params": _words("amsgrad maximize max_grad_norm"),
+    "bf16": _words("bf16_master_weights_and_grads bf16_optimizer_states"),
+}
+
+
+class Section:
+    """Keys are taken out as they are understood, so that none can be overlooked."""
+
+    def __init__(self, name: str, keys: Any) -> None:
+        if not isinstance(keys, Mapping):
+            raise ValueError(f"{name or 'the config'} must be an object, not {keys!r}")
+        self._name, self._keys = name, dict(keys)
+        self._asked: set[str] = set()
+        self._children: list[Section] = []
+        self._ignored: list[str] = []
+
+    def path(self, key: str) -> str:
+        return f"{self._name}.{key}".lstrip(".")
+
+    def has(self, key: str) -> bool:
+        return self._keys.get(key) is not None
+
+    def take(self, key: str, kind: type, default: Any = None) -> Any:
+        """None for "auto"; `default` if the key is absent."""
+        self._asked.add(key)
+        value = self._keys.pop(key, None)
+        if value is None or value == "auto":
+            return default if value is None else None
+        if kind in (int, float) and type(value) in (int, float) and value >= 0:
+            if kind is float or value % 1 == 0:
+                return kind(value)
+        elif kind not in (int, float) and isinstance(value, kind):
+            return value
+        wanted = {int: "a count", float: "a number of at least 0", bool: "true or false"}
+        raise ValueError(
+            f"{self.path(key)} must be {wanted.get(kind, f'a {kind.__name__}')}, not {value!r}"
+        )
+
+    def choose(self, key: str, choices: Mapping[str, Any], default: str | None = None) -> Any:
+        value = self.take(key, str, default)
+        lowered = {name.lower(): meaning for name, meaning in choices.items()}
+        if value is not None and value.lower() not in lowered:
+            raise ValueError(
+                f"{self.path(key)} is {value!r}, and shardwise has only {', '.join(choices)}"
+            )
+        return value and lowered[value.lower()]
+
+    def section(self, key: str) -> "Section":
+        return self.child(key, self.take(key, object))
+
+    def child(self, key: str, keys: Any) -> "Section":
+        self._children.append(Section(self.path(key), {} if keys is None else keys))
+        return self._children[-1]
+
+    def ignore(self, key: str) -> None:
+        if self._keys.pop(key, None) is not None:
+            self._ignored.append(self.path(key))
+
+    def leftovers(self) -> Iterator[str]:
+        """The keys that are ignored. Any other that nobody took is an error."""
+        yield from self._ignored
+        tuning, lacking = TUNING.get(self._name, frozenset()), LACKING.get(self._name, frozenset())
+        for key, value in self._keys.items():
+            if value is None:
+                continue
+            if key in lacking and _is_on(value):
+                raise ValueError(f"{self.path(key)} changes the maths, and shardwise lacks it")
+            if key not in tuning | lacking and not key.startswith(("_", "#", "//")):
+                close = get_close_matches(key, sorted(tuning | lacking | self._asked), n=1)
+                remedy = f"did you mean {close[0]}?" if close else "remove it"
+                raise ValueError(f"{self.path(key)} is not a key that shardwise knows: {remedy}")
+            yield self.path(key)
+        for child in self._children:
+            yield from child.leftovers()
+
+
+def _is_on(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return bool(value) and value.get("enabled", True) not in (False, "auto")
+    return value is True or value not in (None, 0, 1, "auto")

@@ -1,0 +1,188 @@
+"""transformers' `Trainer`, and any trainer built on it, with every one of our optimizers."""
+
+from contextlib import nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from shardwise.integrations.abilities import (
+    needs_closure,
+    ours_inside,
+    refuse_loss_scaling,
+    settings_of,
+)
+from shardwise.integrations.trainer_checkpoints import CheckpointMethods
+from shardwise.integrations.trainer_optimizer import build_optimizer, check_choice
+from shardwise.optim.adamw import AdamW
+from shardwise.optim.base import Optimizer
+from shardwise.optim.sam import without_sam
+from shardwise.optim.zeroflow import ZeroFlow
+from shardwise.parallel.ddp import forward_only
+from shardwise.parallel.engines import shard
+from shardwise.parallel.internals import sharded_parameters
+
+Inputs = dict[str, Any]
+
+
+class TrainerMixin(CheckpointMethods):
+    """Put it before a trainer class, as in `class Mine(sw.TrainerMixin, trl.SFTTrainer)`.
+
+    Args:
+        optimizer_cls_and_kwargs: One of shardwise's classes and its keywords; `AdamW` by default.
+            The rate, weight decay, betas, eps and `max_grad_norm` are the `TrainingArguments`'.
+            `SAM` takes its own keywords and its base's, whose class is `base_optimizer`.
+    """
+
+    optimizer: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        optimizer_cls_and_kwargs: tuple[type, dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._choice = optimizer_cls_and_kwargs or (AdamW, {})
+        check_choice(*self._choice)
+        self._micro_batches: list[tuple[Inputs, Any]] = []
+        super().__init__(*args, **kwargs)
+        if self.optimizer is not None and optimizer_cls_and_kwargs:
+            raise ValueError("pass optimizers or optimizer_cls_and_kwargs, not both")
+        if self.is_deepspeed_enabled:
+            raise ValueError("this Trainer takes DeepSpeed's place: remove deepspeed from its args")
+        if self.args.n_gpu > 1 and not self.is_model_parallel:
+            raise ValueError(
+                "with several GPUs Trainer would use DataParallel: start with torchrun, or choose "
+                "one GPU with CUDA_VISIBLE_DEVICES"
+            )
+        self.add_callback(_FlushAtTheEnd())
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("FSDP1 flattens parameters: set version 2 in fsdp_config")
+        # Without a GPU, Accelerate would run DDP in the place of the FSDP that was asked for.
+        if self.args.fsdp and not (self.is_fsdp_enabled or sharded_parameters(self.model)):
+            shard(self.model)
+        if sharded_parameters(self.model) and not self.is_fsdp_enabled:
+            self._prepare_without_wrapping()
+        if self.optimizer is None:
+            decayed = set(self.get_decay_parameter_names(self.model))
+            self.optimizer = build_optimizer(*self._choice, self.model, self.args, decayed)
+        self._check_optimizer()
+        optimizer: torch.optim.Optimizer = self.optimizer
+        return optimizer
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        ours = ours_inside(self.optimizer)
+        if ours is not None and ours is not self.optimizer and needs_closure(ours):
+            # `training_step` makes the step, so Trainer's call of Accelerate's wrapper must not.
+            self.optimizer.step = MethodType(lambda *_: None, self.optimizer)
+        return super().create_scheduler(*args, **kwargs)
+
+    def training_step(
+        self, model: nn.Module, inputs: Inputs, num_items_in_batch: Any = None
+    ) -> Tensor:
+        ours, is_last = self._ours, self.accelerator.sync_gradients
+        if not needs_closure(ours):
+            with nullcontext() if is_last else ours.accumulate():
+                loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
+            return loss
+        if isinstance(ours, ZeroFlow):
+            model.train()
+            inputs = self._prepare_inputs(inputs)
+        self._micro_batches.append((inputs, num_items_in_batch))
+        if not is_last:
+            return torch.zeros((), device=self.args.device)
+        batches, self._micro_batches = self._micro_batches, []
+        sweep = self._forwards if isinstance(ours, ZeroFlow) else self._forwards_and_backwards
+        total: Tensor = ours.step(partial(sweep, model, batches))
+        return total.detach().to(self.args.device)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._measures_norm and self._ours.grad_norm is not None:
+            logs["grad_norm"] = float(self._ours.grad_norm)
+        super().log(logs, *args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return None if self._measures_norm else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        return None if self._measures_norm else super()._get_grad_norm(model, grad_norm)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not sharded_parameters(model):  # whose shards may rest off the device on purpose
+            super()._move_model_to_device(model, device)
+
+    @property
+    def _ours(self) -> Any:
+        return ours_inside(self.optimizer)
+
+    @property
+    def _measures_norm(self) -> bool:
+        """Or else it was built by the user with no clipping, and Trainer's own can do that."""
+        if (ours := self._ours) is None:
+            return False
+        settings = settings_of(ours)
+        takes_gradients = needs_closure(ours) or settings.takes_gradients_in_backward
+        return takes_gradients or settings.max_grad_norm is not None
+
+    def _check_optimizer(self) -> None:
+        ours = self._ours
+        if ours is None or not isinstance(without_sam(ours), Optimizer):
+            raise TypeError("this Trainer takes one of shardwise's optimizers, or SAM around one")
+        if self.args.fp16:
+            refuse_loss_scaling(ours)
+        limit, wanted = settings_of(ours).max_grad_norm, self.args.max_grad_norm
+        clips = limit not in (None, torch.inf)
+        is_honoured = limit == wanted if clips else not wanted
+        if self._measures_norm and not (is_honoured or isinstance(ours, ZeroFlow)):
+            raise ValueError(
+                f"this optimizer does its own clipping, with max_grad_norm={limit}, but the "
+                f"TrainingArguments have {wanted}: make them agree"
+            )
+
+    def _prepare_without_wrapping(self) -> None:
+        """Accelerate still adds its autocast, but must not put DDP around a sharded model."""
+        prepare = partial(type(self.accelerator).prepare_model, self.accelerator)
+        self.accelerator.prepare_model = lambda model, *_, **__: prepare(model, False, True)
+
+    def _forwards(self, model: nn.Module, batches: list[tuple[Inputs, Any]]) -> Tensor:
+        # Trainers file their metrics by this flag. The modules below it stay without dropout.
+        self.model.training = True
+        total = torch.zeros((), device=self.args.device)
+        for inputs, items in batches:
+            with self.compute_loss_context_manager(), forward_only(model):
+                loss = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
+            total = total + (loss if self._is_scaled(items) else loss / len(batches))
+        return total
+
+    def _is_scaled(self, items: Any) -> bool:
+        """Whether a micro-batch's loss is already its share of the step's, as Trainer decides."""
+        if (declared := getattr(self, "loss_is_scaled_for_ga", None)) is not None:
+            return bool(declared)
+        counts_items = self.model_accepts_loss_kwargs and items is not None
+        return counts_items or self.compute_loss_func is not None
+
+    def _forwards_and_backwards(
+        self, model: nn.Module, batches: list[tuple[Inputs, Any]]
+    ) -> Tensor:
+        total = torch.zeros((), device=self.args.device)
+        for index, (inputs, items) in enumerate(batches, start=1):
+            with nullcontext() if index == len(batches) else self.accelerator.no_sync(model):
+                total = total + super().training_step(model, dict(inputs), items)
+        return total
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` with `TrainerMixin`."""
+
+
+class _FlushAtTheEnd(transformers.TrainerCallback):
+    """After the last step, and before the best model is loaded."""
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_training_stop and (ours := ours_inside(kwargs["optimizer"])):
+            ours.flush()

@@ -1,0 +1,103 @@
+"""Trainer's saving and resuming, through `save` and `load`, which leave state on its tier."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.exporting import export
+from shardwise.checkpoint.gather import full_state_dict
+from shardwise.checkpoint.loading import load
+from shardwise.checkpoint.saving import save
+from shardwise.formats.deepspeed.files import latest_tag
+from shardwise.formats.folders import OURS_IN_TRAINER, SCHEDULER, has_optimizer
+from shardwise.integrations.abilities import ours_inside
+from shardwise.parallel.internals import sharded_parameters
+from shardwise.parallel.structure import unwrap
+
+if TYPE_CHECKING:
+    Base = Any
+else:
+    Base = object
+
+
+class CheckpointMethods(Base):  # type: ignore[misc]
+    """Every rank calls each of these. All but `save_model` are private to Trainer."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not sharded_parameters(self.model):
+            super().save_model(output_dir, _internal_call)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        if _is_peft(self.model):
+            with _without_frozen(self.model):
+                weights = full_state_dict(self.model).get("model", {})
+            self._save(str(folder), state_dict=weights)
+        else:
+            export(folder, self.model)
+            if self.args.should_save:
+                if self.processing_class is not None:
+                    self.processing_class.save_pretrained(folder)
+                torch.save(self.args, folder / "training_args.bin")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with _without_frozen(self.model):
+            save(Path(output_dir, OURS_IN_TRAINER), self.model, ours_inside(self.optimizer))
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
+
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        if _has_state(checkpoint):
+            return  # The masters come with the optimizer's state.
+        if sharded_parameters(self.model) and not self.is_fsdp_enabled:
+            load(checkpoint, self.model)
+        else:
+            super()._load_from_checkpoint(checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not _has_state(checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        load(checkpoint, self.model, ours_inside(self.optimizer))
+        if (file := Path(checkpoint, SCHEDULER)).is_file():
+            self.lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
+        else:  # DeepSpeed ran a scheduler of its own.
+            for _ in range(self.state.global_step):
+                self.lr_scheduler.step()
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        if sharded_parameters(self.model):
+            load(best, self.model)
+        else:
+            super()._load_best_model()
+
+
+def _has_state(checkpoint: str) -> bool:
+    folder = Path(checkpoint)
+    return (folder / OURS_IN_TRAINER).is_dir() or bool(latest_tag(folder)) or has_optimizer(folder)
+
+
+def _is_peft(model: nn.Module) -> bool:
+    return bool(getattr(unwrap(model), "peft_config", None))
+
+
+@contextmanager
+def _without_frozen(model: nn.Module) -> Iterator[None]:
+    """Under PEFT, the frozen base model is no part of a checkpoint."""
+    if not _is_peft(model):
+        yield
+        return
+
+    def drop(_: nn.Module, entries: dict[str, Any], *__: object) -> None:
+        for name, value in list(entries.items()):
+            if isinstance(value, nn.Parameter) and not value.requires_grad:
+                del entries[name]
+
+    with model.register_state_dict_post_hook(drop):
+        yield
