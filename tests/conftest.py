@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardwise.schedule import slots
-from support import engines
+from support import deepspeed_runs, engines
 from support.ranks import Launcher
 
 # The tensors are tiny, and idle OpenMP threads spin on the cores that lanes and ranks need.
@@ -25,11 +25,28 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n, function, ...)` calls a test module's function on n real gloo ranks."""
     launcher = Launcher()
     yield launcher
+    launcher.close()
+
+
+@pytest.fixture(scope="session")
+def deepspeed():
+    """Ranks of their own, since importing DeepSpeed changes a process."""
+    if not deepspeed_runs.IS_INSTALLED:
+        pytest.skip("needs DeepSpeed, which make test installs")
+    launcher = Launcher()
+    yield lambda size, function, *arguments: launcher(size, function, *arguments)[0]
     launcher.close()
 
 

@@ -241,3 +241,12 @@ def test_pcie_limit(traffic: pcie.Traffic, seconds: float) -> None:
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_pcie_rates_are_measured() -> None:
     assert all(rate > 0 for rate in pcie.measure_rates().values())
+
+
+def test_conversion_and_finetune(tmp_path):
+    rows = "cp", "shardwise-to-stage-2", "shardwise-finetune", "shardwise-data"
+    tables = run_command(tmp_path, "--suites", "conversion", "finetune", "--rows", *rows)
+    assert tables["conversion"]["rows"]["shardwise-to-stage-2"]["copy_ratio"] > 0
+    assert tables["finetune"]["rows"]["shardwise-finetune"]["share"] > 0
+    small, large = (row["tokens"] for row in tables["data"]["rows"].values())
+    assert large == pytest.approx(10 * small, rel=0.1)

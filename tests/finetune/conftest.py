@@ -116,6 +116,8 @@ def command_line(model_dir, data_file, tmp_path):
 
     def build(*switches, **flags):
         usual = {"steps": 4, "seq_len": 16, "batch_size": 4, "lr": 1e-2, "dtype": "float32"}
+        usual |= {"sample_tokens": 0}
+        switches = switches if "--charts" in switches else ("--no-charts", *switches)
         paths = {"model": model_dir, "data": data_file, "out": tmp_path / f"out-{next(numbers)}"}
         flags = usual | paths | flags
         arguments = [

@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardwise.finetune import loss as loss_module
+from shardwise.finetune.data.batches import NO_TARGET
 from shardwise.finetune.loss import Loss
-from shardwise.finetune.packing import NO_TARGET
 
 VOCABULARY = 150
 CPU = torch.device("cpu")

@@ -124,6 +124,7 @@ def test_overwrite_replaces_only_the_model_and_only_on_success(finetune):
 
     assert "--overwrite" in finetune(out=out).error
     assert "no model was written" in finetune("--overwrite", out=out, lr=1e30).error
+    earlier["metrics.jsonl"] = (out / "metrics.jsonl").read_bytes()  # which follows the run
     assert {file.name: file.read_bytes() for file in out.iterdir()} == earlier
 
     assert finetune("--overwrite", out=out, seed=1).summary["options"]["seed"] == 1

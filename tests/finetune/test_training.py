@@ -41,6 +41,7 @@ def test_matches_a_plain_torch_loop(finetune, model_dir, documents):
         held_out=0.01,
         weight_decay=0.5,
         max_grad_norm=0.5,
+        packing="joined",
     )
 
     model = AutoModelForCausalLM.from_pretrained(model_dir)
@@ -177,7 +178,8 @@ def test_evaluation_can_be_turned_off(finetune):
         {"lr": 1e30, "weight_decay": 1e30, "steps": 1, "held_out": 0},
     ],
 )
-def test_a_diverged_run_fails_and_writes_nothing(finetune, flags):
+def test_a_diverged_run_fails_and_writes_only_its_metrics(finetune, flags):
     outcome = finetune(**flags)
     assert "no model was written" in outcome.error
-    assert not outcome.out.exists()
+    assert [file.name for file in outcome.out.iterdir()] == ["metrics.jsonl"]
+    assert finetune(out=outcome.out).status == 0

@@ -8,17 +8,6 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from support import deepspeed_runs
-from support.ranks import Launcher
-
-
-@pytest.fixture(scope="package")
-def deepspeed():
-    """Ranks of their own, since importing DeepSpeed changes a process."""
-    if not deepspeed_runs.IS_INSTALLED:
-        pytest.skip("needs DeepSpeed, which make test installs")
-    launcher = Launcher()
-    yield lambda size, function, *arguments: launcher(size, function, *arguments)[0]
-    launcher.close()
 
 
 @pytest.fixture(scope="package")

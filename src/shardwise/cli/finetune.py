@@ -1,20 +1,38 @@
 """The flags of `shardwise finetune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shardwise.cli import flags
+from shardwise.cli.config_file import read_defaults
 from shardwise.cli.flags import automatic
-from shardwise.finetune.options import DataFormat, Options
+from shardwise.finetune.deepspeed import with_deepspeed_config
+from shardwise.finetune.options import DataFormat, Options, Packing
 from shardwise.plan.optimizers import OPTIMIZERS
 
 
 def finetune(
+    context: typer.Context,
     model: flags.Model,
-    data: Annotated[Path, typer.Option(help="Plain text, or JSON Lines with a 'text' field.")],
-    out: Annotated[Path, typer.Option(help="The folder for the trained model.")],
+    data: Annotated[
+        Path, typer.Option(help="Text, JSON, CSV or Parquet; or a data set on the Hub.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="The folder for the trained model.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            help="A YAML file of these options; flags win.", is_eager=True, callback=read_defaults
+        ),
+    ] = None,
+    deepspeed: Annotated[
+        Path | None, typer.Option(help="A ds_config.json to take the job from; other options win.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print examples as the model will see them, and stop.")
+    ] = Options.dry_run,
+    show: Annotated[int, typer.Option(help="How many examples --dry-run prints.")] = Options.show,
     # So that `--resume PATH` reads as one would expect.
     checkpoint: Annotated[Path | None, typer.Argument(hidden=True, metavar="")] = None,
     overwrite: Annotated[
@@ -32,11 +50,30 @@ def finetune(
         Path | None, typer.Option(help="Go on from this checkpoint, in any format.")
     ] = None,
     data_format: Annotated[DataFormat | None, automatic("How to read --data.", "detected")] = None,
+    split: Annotated[str | None, automatic("Of a data set.", "train")] = None,
+    columns: Annotated[
+        str | None, automatic("Fields of other names, as in prompt=Q,completion=A.", "detected")
+    ] = None,
+    chat_template: Annotated[Path | None, automatic("A Jinja file.", "the model's")] = None,
+    packing: Annotated[
+        Packing, typer.Option(help="Examples share a row unseen, or for text seen; or do not.")
+    ] = Options.packing,
+    cache_dir: Annotated[Path | None, automatic("For tokens.", "~/.cache/shardwise/tokens")] = None,
     seq_len: flags.SeqLen = None,
     held_out: Annotated[
         float | None,
         automatic("Share of the data kept for evaluation.", "up to 0.05"),
     ] = None,
+    eval_every: Annotated[
+        int | None, automatic("Steps between evaluations.", "only before and after")
+    ] = None,
+    charts: Annotated[
+        bool, typer.Option(help="Write a plot, and TensorBoard's files.")
+    ] = Options.charts,
+    sample_tokens: Annotated[
+        int, typer.Option(help="Tokens to generate before and after; 0 for none.")
+    ] = Options.sample_tokens,
+    sample_prompt: Annotated[str | None, automatic("For that sample.", "from the data")] = None,
     optimizer: Annotated[
         str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")
     ] = Options.optimizer,
@@ -48,6 +85,9 @@ def finetune(
     weight_decay: Annotated[
         float, typer.Option(help="For matrices; biases and norms get none.")
     ] = Options.weight_decay,
+    decay_vectors: Annotated[
+        bool, typer.Option(help="Decay biases and norms too.")
+    ] = Options.decay_vectors,
     max_grad_norm: flags.MaxGradNorm = Options.max_grad_norm,
     seed: Annotated[int, typer.Option(help="Seeds the data order and dropout.")] = Options.seed,
     stage: flags.Stage = None,
@@ -64,12 +104,7 @@ def finetune(
     activation_checkpointing: flags.ActivationCheckpointing = None,
 ) -> None:
     """Fine-tune every weight of a causal language model, alone or under torchrun."""
-    if checkpoint is not None:
-        if not resume or resume_from:
-            raise typer.BadParameter(f"unexpected argument {checkpoint}")
-        resume, resume_from = False, checkpoint
-    del checkpoint
-    options = Options(**locals())  # Each flag is named after its field.
+    options = _settle(context, locals())
     flags.require_transformers()
 
     from shardwise.cli.display import open_display
@@ -81,3 +116,21 @@ def finetune(
             run(options, display)
     except Stopped as stop:
         raise typer.Exit(stop.exit_status) from None
+
+
+def _settle(context: typer.Context, values: dict[str, Any]) -> Options:
+    """Each flag is named after its field. Flags beat the YAML file, and that beats DeepSpeed's."""
+    sources = {name: context.get_parameter_source(name) for name in values}
+    given = {
+        name: values[name]
+        for name, source in sources.items()
+        if source is not None and source.name != "DEFAULT" and name != "config"
+    }
+    if checkpoint := given.pop("checkpoint", None):
+        if not given.pop("resume", False) or "resume_from" in given:
+            raise typer.BadParameter(f"unexpected argument {checkpoint}")
+        given["resume_from"] = checkpoint
+    if "out" not in given and not given.get("dry_run"):
+        raise typer.BadParameter("a folder is needed, except with --dry-run", param_hint="'--out'")
+    given.setdefault("out", Path())
+    return Options(**(with_deepspeed_config(given) if "deepspeed" in given else given))

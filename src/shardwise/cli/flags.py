@@ -1,11 +1,11 @@
 """The flags that `finetune` and `plan` share."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from shardwise.extras import require
 from shardwise.plan import request
 
 
@@ -45,8 +45,4 @@ ActivationCheckpointing = Annotated[
 
 
 def require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ModuleNotFoundError(
-            "this command needs the finetune extra: "
-            "run pip install '.[finetune]' in the shardwise checkout"
-        )
+    require("finetune", "transformers", purpose="this command")

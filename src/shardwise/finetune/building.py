@@ -56,6 +56,7 @@ def build_optimizer(model: nn.Module, job: Job) -> Optimizer:
         options.optimizer,
         options.optimizer_args,
         model,
+        decay_vectors=options.decay_vectors,
         lr=options.peak_lr,
         weight_decay=options.weight_decay,
         max_grad_norm=options.max_grad_norm or None,

@@ -1,26 +1,26 @@
 """Settle every choice, and refuse bad input, before any weight is loaded."""
 
+import math
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
 from shardwise.finetune.checkpoints import find_start
-from shardwise.finetune.documents import check_data_file, read_documents
+from shardwise.finetune.data.corpus import Corpus, load_corpus, require_a_batch, source_of
 from shardwise.finetune.fitting import fit
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import check_output, require_disk_space
-from shardwise.finetune.packing import Corpus, pack
 from shardwise.finetune.pretrained import Pretrained
 from shardwise.finetune.recipe import Recipe, check_resumable, recipe_of, saved_precision
 from shardwise.finetune.schedule import Schedule, choose_schedule
-from shardwise.finetune.tokens import tokenize
 from shardwise.formats.contents import Contents
 from shardwise.formats.opening import open_checkpoint
 from shardwise.parallel.ranks import on_every_rank
 from shardwise.plan.footprint import Footprint, measure_footprint
 from shardwise.plan.machine import Machine, measure_machine
+from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.placement import Placement, Workload
-from shardwise.plan.request import Dtype, Precision
+from shardwise.plan.request import Dtype, Precision, Tier
 from shardwise.plan.search import Plan, choose_dtype
 
 
@@ -44,12 +44,11 @@ class Job:
 
 
 def prepare_job(options: Options) -> Job:
-    check_data_file(options.data)
+    source_of(options).check()
     found = find_start(options)
     start = open_checkpoint(found) if found else None
     check_output(options)
     machine = measure_machine(options.offload_dir)
-    documents = read_documents(options.data, options.data_format)
 
     pretrained = Pretrained(options.model)
     pretrained.check_seq_len(options.seq_len)
@@ -57,14 +56,15 @@ def prepare_job(options: Options) -> Job:
     skeleton = pretrained.skeleton(dtype)
     footprint = measure_footprint(skeleton, options)
 
-    tokens = tokenize(documents, pretrained.tokenizer)
-    corpus = pack(tokens, options, pretrained.context_length)
-    if tokens.max() >= footprint.vocabulary:
+    corpus = load_corpus(options, pretrained.tokenizer, pretrained.context_length)
+    require_a_batch(corpus, options)
+    if (largest := corpus.store.totals.largest_id) >= footprint.vocabulary:
         raise ValueError(
-            f"--model {options.model}: its tokenizer gives token {tokens.max()}, "
+            f"--model {options.model}: its tokenizer gives token {largest}, "
             f"but the model has only {footprint.vocabulary} embeddings"
         )
 
+    options = _settle_deepspeed(options, corpus, footprint, machine)
     schedule = choose_schedule(options, len(corpus.train))
     # How much memory is free today must not turn a resumed run into another run.
     precision = options.precision or (saved_precision(start) if start else None)
@@ -95,6 +95,24 @@ def prepare_job(options: Options) -> Job:
         start=start,
         start_in_words=start_in_words,
     )
+
+
+def _settle_deepspeed(
+    options: Options, corpus: Corpus, footprint: Footprint, machine: Machine
+) -> Options:
+    """What its config gives in epochs, or as a share."""
+    if (config := options.deepspeed_config) is None:
+        return options
+    arguments = parse_arguments(options.optimizer_args)
+    if options.optimizer == "zenflow" and config.zenflow and "select_interval" not in arguments:
+        own = config.zenflow_options(math.ceil(len(corpus.train) / options.batch_size))
+        listed = f"{options.optimizer_args},select_interval={own['select_interval']}"
+        options = replace(options, optimizer_args=listed)
+    is_split = config.offloaded_share < 1 and options.params is Tier.DEVICE != options.tier
+    if is_split and options.device_budget is None:
+        state = footprint.state[Precision.EXACT].total / (machine.ranks if options.stage else 1)
+        options = replace(options, device_budget=str(int((1 - config.offloaded_share) * state)))
+    return options
 
 
 def _require_agreement(recipe: Recipe) -> None:

@@ -14,9 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.building import build_model, build_optimizer
+from shardwise.finetune.data.batches import Batch, Row, dropout_seed
 from shardwise.finetune.job import Job
 from shardwise.finetune.loss import Loss
-from shardwise.finetune.packing import Batch, dropout_seed
+from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.finetune.recipe import is_our_run
 from shardwise.formats.contents import Contents
@@ -35,7 +36,7 @@ class Trainer:
 
     def __init__(self, job: Job, reporter: Reporter) -> None:
         self._job = job
-        self.model = build_model(job, reporter)
+        self.model = build_model(job, reporter).eval()
         self.optimizer = build_optimizer(self.model, job)
         self._loss = Loss(self.model, job.machine.device)
         if not self._loss.is_chunked:
@@ -44,6 +45,17 @@ class Trainer:
                 "are held whole, in memory that the estimate leaves out: this model does more to "
                 "them than a linear head, a scale or a soft cap",
             )
+
+        self._unpacks = job.options.packing is Packing.NONE
+        if job.options.packing is Packing.ISOLATED:
+            can_isolate = self._loss.can_isolate(job.machine.device)
+            self._unpacks = not all(on_every_rank(lambda: can_isolate))
+            if self._unpacks:
+                reporter.note(
+                    "packing",
+                    "is undone for each forward, which is slower: this model would let examples "
+                    "that share a row see each other",
+                )
 
     def load(self, start: Contents) -> None:
         """Another program's state goes into our groups, and keeps the options that no flag sets."""
@@ -66,24 +78,32 @@ class Trainer:
     def train(self, first_step: int) -> Iterator[StepReport]:
         """Run the rest of the schedule, yielding after each step."""
         job, optimizer, steps = self._job, self.optimizer, self._job.schedule.steps
-        self.model.train()
         recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
         for step in range(first_step, steps):
             started = time.perf_counter()
+            if not self.model.training:
+                self.model.train()
+            lr = job.schedule.lr(step)
             for group in optimizer.param_groups:
-                group["lr"] = job.schedule.lr(step)
-            batch = job.corpus.train.batch_for_step(step, job.options.batch_size, job.options.seed)
+                group["lr"] = lr
+            batch = self._batch(
+                job.corpus.train.for_step(step, job.options.batch_size, job.options.seed)
+            )
             loss = _sum_over_ranks(self._step(step, batch))
             _require_finite(loss, f"the loss at step {step + 1}")
-            if optimizer.grad_norm is not None:
-                _require_finite(float(optimizer.grad_norm), f"the gradient norm at step {step + 1}")
+            norm = None if optimizer.grad_norm is None else float(optimizer.grad_norm)
+            _require_finite(norm or 0.0, f"the gradient norm at step {step + 1}")
 
-            recent.append((batch.token_count, time.perf_counter() - started))
+            recent.append((sum(batch.lengths), time.perf_counter() - started))
             tokens, seconds = map(sum, zip(*recent, strict=True))
             yield StepReport(
                 step=step + 1,
                 steps=steps,
                 loss=loss,
+                lr=lr,
+                grad_norm=norm,
+                tokens=recent[-1][0],
+                seconds=recent[-1][1],
                 tokens_per_second=tokens / seconds,
                 seconds_left=(steps - step - 1) * seconds / len(recent),
                 state_bytes=optimizer.memory(),
@@ -94,13 +114,15 @@ class Trainer:
     def held_out_loss(self, after_batch: Callable[[], None] = lambda: None) -> float:
         job, held_out = self._job, self._job.corpus.held_out
         self.model.eval()
-        own = 0.0
-        for batch in held_out.batches_in_order(job.placement.micro_batch_size * job.machine.ranks):
+        own, targets = 0.0, 0
+        for rows in held_out.in_order(job.placement.micro_batch_size * job.machine.ranks):
+            batch = self._batch(rows)
+            targets += batch.target_count
             own += sum(float(self._summed_loss(part)) for part in self._own_parts(batch))
             after_batch()
         loss = _sum_over_ranks(own)
         _require_finite(loss, "the held-out loss")
-        return loss / held_out.token_count
+        return loss / max(targets, 1)
 
     def require_finite_weights(self) -> None:
         """No training loss has seen the last update."""
@@ -123,12 +145,12 @@ class Trainer:
     def _sweep(self, step: int, batch: Batch) -> Any:
         """This rank's loss, and its gradients if wanted. The ranks' mean is the batch's."""
         job, micro_batches = self._job, self._own_parts(batch)
-        total = torch.zeros((), device=job.machine.device)
+        total, targets = torch.zeros((), device=job.machine.device), max(batch.target_count, 1)
         for micro_batch in micro_batches:
             torch.manual_seed(dropout_seed(job.options.seed, step, micro_batch.first_row))
             with nullcontext() if micro_batch is micro_batches[-1] else self._accumulating():
                 # Every token of the step weighs the same, however the batch is split.
-                loss = self._summed_loss(micro_batch) / batch.token_count * job.machine.ranks
+                loss = self._summed_loss(micro_batch) / targets * job.machine.ranks
                 if torch.is_grad_enabled():
                     loss.backward()
                     loss = loss.detach()
@@ -143,12 +165,16 @@ class Trainer:
         with unreduced, self.optimizer.accumulate():
             yield
 
+    def _batch(self, rows: list[Row]) -> Batch:
+        return Batch.of([[segment] for row in rows for segment in row] if self._unpacks else rows)
+
     def _own_parts(self, batch: Batch) -> list[Batch]:
         return batch.deal(self._job.placement.micro_batch_size, rank(), self._job.machine.ranks)
 
     def _summed_loss(self, batch: Batch) -> torch.Tensor:
         device = self._job.machine.device
-        return self._loss(batch.inputs.to(device), batch.targets.to(device))
+        positions = batch.positions.to(device) if batch.is_packed else None
+        return self._loss(batch.inputs.to(device), batch.targets.to(device), positions)
 
 
 def _sum_over_ranks(value: float) -> float:

@@ -4,6 +4,7 @@ Slicing the vocabulary, and not the tokens, gives each row of the head's gradien
 there is no second copy to add up in, and autograd gets one gradient for each parameter.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
-from shardwise.finetune.packing import NO_TARGET
+from shardwise.finetune.data.batches import NO_TARGET
 from shardwise.parallel.structure import unwrap
 from shardwise.plan.memory import LOSS_CHUNK_LOGITS
 
@@ -36,10 +37,25 @@ class Loss:
     def is_chunked(self) -> bool:
         return self._finish is not None
 
-    def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    @torch.no_grad()
+    def can_isolate(self, device: torch.device) -> bool:
+        """Whether a segment whose positions start again from 0 sees nothing of the one before."""
+        if "position_ids" not in inspect.signature(self._root.forward).parameters:
+            return False
+        positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
+        first, second = (
+            self._forward(torch.tensor([[*before, 7, 8, 9]], device=device), positions).logits[
+                :, 3:
+            ]
+            for before in ((1, 2, 3), (4, 5, 6))
+        )
+        return torch.allclose(first, second, rtol=1e-6, atol=1e-6)
+
+    def __call__(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         targets = targets.flatten()
-        if self._finish is None:
-            logits = self._forward(inputs).logits.flatten(0, 1).float()
+        # So few logits need not be computed twice.
+        if self._finish is None or len(targets) * self._head.out_features <= LOSS_CHUNK_LOGITS // 2:
+            logits = self._forward(inputs, positions).logits.flatten(0, 1).float()
             return cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum")
         seen = []
 
@@ -60,11 +76,13 @@ class Loss:
             self._head.register_forward_pre_hook(take_hidden),
             self._root.register_forward_hook(give_loss, prepend=True),
         ):
-            loss: Tensor = self._forward(inputs)
+            loss: Tensor = self._forward(inputs, positions)
         return loss
 
-    def _forward(self, inputs: Tensor) -> Any:
-        return self._model(input_ids=inputs, use_cache=False)
+    def _forward(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
+        """Given positions and no mask, transformers keeps the segments of a row apart."""
+        keywords = {} if positions is None else {"position_ids": positions}
+        return self._model(input_ids=inputs, use_cache=False, **keywords)
 
     @torch.no_grad()
     def _find_finish(self, device: torch.device) -> Finish | None:

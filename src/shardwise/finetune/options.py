@@ -5,12 +5,24 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from shardwise.integrations.deepspeed_config import Config
 from shardwise.plan.request import Request, check_ranges
 
 
 class DataFormat(StrEnum):
     TEXT = "text"
     JSONL = "jsonl"
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
+class Packing(StrEnum):
+    """Whether examples share a row, and whether they then attend to each other."""
+
+    ISOLATED = "isolated"
+    JOINED = "joined"
+    NONE = "none"
 
 
 _RANGES = {
@@ -21,6 +33,9 @@ _RANGES = {
     "seed": (0, 2**64),
     "save_every": (1, math.inf),
     "keep": (1, math.inf),
+    "eval_every": (1, math.inf),
+    "sample_tokens": (0, math.inf),
+    "show": (0, math.inf),
 }
 
 
@@ -30,6 +45,12 @@ class Options(Request):
     data: Path
     out: Path
     overwrite: bool = False
+    dry_run: bool = False
+    show: int = 10
+
+    deepspeed: Path | None = None
+    deepspeed_config: Config | None = None
+    deepspeed_remarks: str = ""
 
     save_every: int | None = None
     keep: int | None = None
@@ -37,12 +58,23 @@ class Options(Request):
     resume_from: Path | None = None
 
     data_format: DataFormat | None = None
+    split: str | None = None
+    columns: str | None = None
+    chat_template: Path | None = None
+    packing: Packing = Packing.ISOLATED
+    cache_dir: Path | None = None
     held_out: float | None = None
+
+    eval_every: int | None = None
+    charts: bool = True
+    sample_tokens: int = 32
+    sample_prompt: str | None = None
 
     steps: int | None = None
     lr: float | None = None
     warmup_steps: int | None = None
     weight_decay: float = 0.01
+    decay_vectors: bool = False
     seed: int = 0
 
     @property
@@ -56,5 +88,7 @@ class Options(Request):
         check_ranges(vars(self), _RANGES)
         if self.resume and self.resume_from is not None:
             raise ValueError("--resume and --resume-from each choose a checkpoint: pass only one")
+        if self.eval_every and self.held_out == 0:
+            raise ValueError("--eval-every has nothing to evaluate with --held-out 0")
         if self.needs_disk and self.offload_dir is None:
             raise ValueError(f"{self.needs_disk} needs --offload-dir, a folder on a fast disk")

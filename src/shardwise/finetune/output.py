@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.finetune import checkpoints
+from shardwise.finetune.metrics import PLOT, left_by_a_run
 from shardwise.finetune.options import Options
 from shardwise.parallel.ranks import on_first_rank, rank
 from shardwise.storage.sizes import format_bytes
@@ -29,6 +30,7 @@ _MODEL_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    PLOT,
 )
 
 
@@ -107,6 +109,7 @@ def _is_occupied(options: Options) -> bool:
     if options.overwrite or not options.out.is_dir():
         return False
     names = {path.name for path in options.out.iterdir()} - {checkpoints.FOLDER_NAME}
+    names -= left_by_a_run(options.out)
     if options.resume:  # The folder is this run's own, whatever logs have joined it since.
         return not names.isdisjoint(_MARKS_OF_COMPLETION)
     return any(not name.startswith(_STAGING_PREFIX) for name in names)

@@ -9,7 +9,11 @@ class StepReport:
     step: int  # Counted from 1.
     steps: int
     loss: float
-    tokens_per_second: float
+    lr: float
+    grad_norm: float | None
+    tokens: int
+    seconds: float
+    tokens_per_second: float  # over the last few steps
     seconds_left: float
     state_bytes: dict[str, int]
     peak_bytes: dict[str, int]

@@ -1,11 +1,10 @@
 """What a checkpoint remembers of its run, and whether another run may go on from it."""
 
-import hashlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from shardwise.finetune.data.corpus import Corpus
 from shardwise.finetune.options import Options
-from shardwise.finetune.packing import Corpus
 from shardwise.finetune.schedule import Schedule
 from shardwise.formats.contents import Contents
 from shardwise.plan.optimizers import parse_arguments
@@ -20,7 +19,7 @@ _PRECISION = "--precision"
 _FIXED = (
     *("--optimizer", "--optimizer-args"),
     # With the step, these fix every batch and every random number.
-    *("--data", "--batch-size", "--seq-len", "--held-out", "--seed"),
+    *("--data", "--packing", "--batch-size", "--seq-len", "--held-out", "--seed"),
 )
 
 
@@ -31,6 +30,7 @@ class History:
     train_losses: list[float] = field(default_factory=list)
     train_seconds: float = 0.0
     held_out_loss_before: float | None = None
+    sample_before: str | None = None
     first_step: int = 0  # at which another program's checkpoint was taken over
 
     @property
@@ -39,15 +39,13 @@ class History:
 
 
 def recipe_of(options: Options, corpus: Corpus, schedule: Schedule, precision: Precision) -> Recipe:
-    # The held-out part starts with the last token of the other.
-    digest = hashlib.sha256(corpus.train.tokens.data)
-    digest.update(corpus.held_out.tokens[1:].data)
-    tokens = corpus.train.token_count + corpus.held_out.token_count
+    totals = corpus.store.totals
     arguments = sorted(parse_arguments(options.optimizer_args).items())
     return {
         "--optimizer": options.optimizer,
         "--optimizer-args": ",".join(f"{name}={value}" for name, value in arguments) or "empty",
-        "--data": f"{tokens:,} tokens with hash {digest.hexdigest()[:16]}",
+        "--data": f"{totals.tokens - 1:,} tokens with hash {totals.digest}",
+        "--packing": options.packing.value,
         "--batch-size": options.batch_size,
         "--seq-len": corpus.train.seq_len,
         "--held-out": f"{corpus.held_out.token_count:,} tokens",

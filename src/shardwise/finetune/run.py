@@ -2,20 +2,28 @@
 
 import os
 import time
+from contextlib import closing
 from dataclasses import asdict
+from itertools import chain
+from typing import Any
 
 import torch
 
 import shardwise as sw
 from shardwise.finetune.checkpoints import checkpoint_path, tidy_checkpoints
+from shardwise.finetune.data.corpus import load_corpus, require_a_batch, source_of
+from shardwise.finetune.data.preview import decode, preview
 from shardwise.finetune.job import Job, prepare_job
 from shardwise.finetune.loop import Trainer
+from shardwise.finetune.metrics import Metrics
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import staged_output
+from shardwise.finetune.pretrained import Pretrained
 from shardwise.finetune.progress import Reporter
-from shardwise.finetune.recipe import History, history_from, to_extra
+from shardwise.finetune.recipe import History, history_from, is_our_run, to_extra
+from shardwise.finetune.sampling import generate, sample_prompt, stop_tokens
 from shardwise.finetune.signals import Stopped, StopRequest, deferring_signals
-from shardwise.finetune.summary import describe, summarize
+from shardwise.finetune.summary import describe, describe_data, summarize
 from shardwise.parallel.launch import join_processes, thread_share
 from shardwise.parallel.ranks import on_every_rank, on_first_rank
 from shardwise.plan.machine import peak_memory
@@ -23,18 +31,38 @@ from shardwise.plan.machine import peak_memory
 
 def run(options: Options, reporter: Reporter) -> None:
     """Raises `Stopped` after a signal, once the run is saved."""
+    if options.dry_run:
+        _show_examples(options, reporter)
+        return
     _join_ranks()
     job = prepare_job(options)
     for topic, text in describe(job).items():
         reporter.note(topic, text)
     try:
-        _Run(job, reporter).complete()
+        with closing(_Run(job, reporter)) as own:
+            own.complete()
     except torch.OutOfMemoryError as error:
         raise MemoryError(
             "the GPU ran out of memory: lower --micro-batch-size, --seq-len or --device-budget, "
             "or pass --activation-checkpointing, --tier cpu, --offload-grads, --params cpu or, "
             "with several GPUs, --stage 3"
         ) from error
+
+
+def _show_examples(options: Options, reporter: Reporter) -> None:
+    source_of(options).check()
+    pretrained = Pretrained(options.model)
+    pretrained.check_seq_len(options.seq_len)
+    corpus = load_corpus(options, pretrained.tokenizer, pretrained.context_length)
+    lines = chain(
+        describe_data(corpus).items(), preview(corpus, pretrained.tokenizer, options.show)
+    )
+    for topic, text in lines:
+        reporter.note(topic, text)
+    try:
+        require_a_batch(corpus, options)
+    except ValueError as error:
+        reporter.note("warning", str(error))
 
 
 def _join_ranks() -> None:
@@ -52,6 +80,11 @@ class _Run:
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0
+        self._metrics: Metrics | None = None  # on rank 0
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
 
     def complete(self) -> None:
         self._begin()
@@ -59,32 +92,51 @@ class _Run:
             try:
                 self._train()
                 held_out_loss = self._evaluate_again()
+                sample = self._sample("after")
             except Stopped as stop:
                 self._save_checkpoint()
                 self._say_how_to_resume(stop)
                 raise
-            self._write_model(held_out_loss)
+            self._write_model({"held_out_loss_after": held_out_loss, "sample_after": sample})
 
     def _begin(self) -> None:
         job = self._job
         if job.start:
             self._trainer.load(job.start)
             self._history = history_from(job.start)
-        if job.corpus.held_out and self._history.held_out_loss_before is None:
-            before = self._history.held_out_loss_before = self._trainer.held_out_loss()
+        history = self._history
+        is_new = not (job.start and is_our_run(job.start))
+        if is_new and job.corpus.held_out:
+            before = history.held_out_loss_before = self._trainer.held_out_loss()
             self._reporter.note("held-out", f"loss {before:.4f} before training")
+        if is_new:
+            history.sample_before = self._sample("before")
+        on_first_rank(self._open_metrics, OSError)
+        if self._metrics and is_new and history.held_out_loss_before is not None:
+            self._metrics.add(history.step, {"held_out_loss": history.held_out_loss_before})
         if job.start and checkpoint_path(job.options.out, self._history.step) == job.start.path:
             self._checkpointed_step = self._history.step
         on_first_rank(lambda: tidy_checkpoints(job.options.out, keep=None), OSError)
 
+    def _open_metrics(self) -> None:
+        options, step = self._job.options, self._history.step
+        self._metrics = Metrics(options.out, step, self._reporter, charts=options.charts)
+
     def _train(self) -> None:
-        history, save_every = self._history, self._job.options.save_every
+        history, options = self._history, self._job.options
         started = time.perf_counter() - history.train_seconds
         for report in self._trainer.train(history.step):
             history.train_losses.append(report.loss)
             history.train_seconds = time.perf_counter() - started
             self._reporter.step(report)
-            if save_every and report.step % save_every == 0:
+            if self._metrics:
+                self._metrics.add_step(report)
+            is_due = options.eval_every and report.step % options.eval_every == 0
+            if is_due and report.step < report.steps and self._job.corpus.held_out:
+                self._reporter.note(
+                    "held-out", f"loss {self._evaluate():.4f} at step {report.step}"
+                )
+            if options.save_every and report.step % options.save_every == 0:
                 self._save_checkpoint()
             self._stop_if_asked()
         self._trainer.optimizer.flush()
@@ -94,10 +146,27 @@ class _Run:
         before = self._history.held_out_loss_before
         if before is None:
             return None
-        after = self._trainer.held_out_loss(after_batch=self._stop_if_asked)
+        after = self._evaluate()
         verdict = "" if after < before else "; it did not fall, so try a lower --lr or more data"
         self._reporter.note("held-out", f"loss {before:.4f} -> {after:.4f}{verdict}")
         return after
+
+    def _evaluate(self) -> float:
+        loss = self._trainer.held_out_loss(after_batch=self._stop_if_asked)
+        if self._metrics:
+            self._metrics.add(self._history.step, {"held_out_loss": loss})
+        return loss
+
+    def _sample(self, when: str) -> str | None:
+        job, model, tokenizer = self._job, self._trainer.model, self._job.pretrained.tokenizer
+        if not (count := job.options.sample_tokens):
+            return None
+        prompt = sample_prompt(job)
+        count = min(count, (job.pretrained.context_length or 2**31) - len(prompt))
+        tokens = generate(model, prompt, count, stop_tokens(job, model), job.machine.device)
+        self._reporter.note("prompt", decode(tokenizer, prompt))
+        self._reporter.note(when, decode(tokenizer, tokens))
+        return str(tokenizer.decode(tokens))
 
     def _stop_if_asked(self) -> None:
         # A signal may reach just one rank, or each at a different moment.
@@ -126,15 +195,16 @@ class _Run:
         # The others wait for this, because torchrun ends every rank as soon as one has left.
         on_first_rank(lambda: self._reporter.note("stopped", text))
 
-    def _write_model(self, held_out_loss: float | None) -> None:
+    def _write_model(self, outcome: dict[str, Any]) -> None:
         job = self._job
         results = {
             "state_bytes": self._trainer.optimizer.memory(),
             "peak_bytes": peak_memory(job.machine.device),
-            "held_out_loss_after": held_out_loss,
+            **outcome,
             **asdict(self._history),
         }
         with staged_output(job.options, summarize(job) | results) as folder:
             sw.export(folder, self._trainer.model)
             on_first_rank(lambda: job.pretrained.tokenizer.save_pretrained(folder), OSError)
+            on_first_rank(lambda: self._metrics.plot(folder) if self._metrics else None, OSError)
         self._reporter.note("saved", str(job.options.out))

@@ -4,27 +4,40 @@ import math
 from dataclasses import dataclass
 
 from shardwise.finetune.options import Options
+from shardwise.integrations.deepspeed_schedule import Curve
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up to `peak_lr`, then half a cosine towards zero."""
+    """A linear warm-up to `peak_lr`, then half a cosine towards zero; or DeepSpeed's `curve`."""
 
     steps: int
     warmup_steps: int
     peak_lr: float
+    curve: Curve | None = None
+    decays: bool = True
 
     def lr(self, step: int) -> float:
         """The rate for a step counted from 0. No step is wasted on a rate of zero."""
+        if self.curve:
+            return self.curve.rate(
+                step, self.peak_lr, self.warmup_steps, self.curve.steps or self.steps
+            )
         if step < self.warmup_steps:
             return self.peak_lr * (step + 1) / self.warmup_steps
         progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
-        return self.peak_lr * (1 + math.cos(math.pi * progress)) / 2
+        return self.peak_lr * ((1 + math.cos(math.pi * progress)) / 2 if self.decays else 1)
 
 
 def choose_schedule(options: Options, train_sequences: int) -> Schedule:
     steps = options.steps or math.ceil(train_sequences / options.batch_size)
     warmup_steps = steps // 10 if options.warmup_steps is None else options.warmup_steps
+    config = options.deepspeed_config
+    if config and config.curve:
+        return Schedule(steps, warmup_steps, options.peak_lr, config.curve)
     if warmup_steps > steps:
         raise ValueError(f"--warmup-steps {warmup_steps} exceeds the run's {steps} steps")
-    return Schedule(steps, warmup_steps, options.peak_lr)
+    # An optimizer that DeepSpeed builds, with no scheduler, keeps its rate.
+    return Schedule(
+        steps, warmup_steps, options.peak_lr, decays=not (config and config.has_optimizer)
+    )

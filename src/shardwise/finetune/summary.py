@@ -4,6 +4,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
+from shardwise.finetune.data.corpus import Corpus
 from shardwise.finetune.job import Job
 from shardwise.plan.report import COMPACT_NOTE, machine_in_words, wear_in_words
 from shardwise.plan.request import Precision
@@ -12,14 +13,15 @@ from shardwise.storage.sizes import format_bytes
 
 def describe(job: Job) -> dict[str, str]:
     """A line on each topic, naming every choice that was made for the user."""
-    train, held_out = job.corpus.train, job.corpus.held_out
+    train = job.corpus.train
     schedule, batch_size = job.schedule, job.options.batch_size
     chosen = {"dtype": job.dtype, **asdict(job.placement)}
     for budget in ("device_budget", "host_budget"):
         chosen[budget] = format_bytes(chosen[budget]) if chosen[budget] else None
     return {
         "model": f"{job.options.model}, {job.footprint.parameter_count:,} parameters",
-        "data": f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out",
+        **({"deepspeed": job.options.deepspeed_remarks} if job.options.deepspeed_remarks else {}),
+        **describe_data(job.corpus),
         "schedule": (
             f"{schedule.steps} steps of {batch_size} x {train.seq_len} tokens "
             f"({schedule.steps * batch_size / len(train):.1f} passes), "
@@ -33,6 +35,17 @@ def describe(job: Job) -> dict[str, str]:
         ),
         **_consequences(job),
         **({"resuming": job.start_in_words} if job.start_in_words else {}),
+    }
+
+
+def describe_data(corpus: Corpus) -> dict[str, str]:
+    train, held_out, caveats = corpus.train, corpus.held_out, corpus.caveats()
+    return {
+        "examples": corpus.origin + (f"; {caveats}" if caveats else ""),
+        "data": (
+            f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out, "
+            f"in {len(train) + len(held_out):,} rows of up to {train.seq_len}"
+        ),
     }
 
 

@@ -86,11 +86,18 @@ def parse_arguments(text: str | None) -> dict[str, Any]:
 
 
 def build_named(
-    name: str, arguments: str | None, model: "nn.Module", **keywords: Any
+    name: str,
+    arguments: str | None,
+    model: "nn.Module",
+    *,
+    decay_vectors: bool = False,
+    **keywords: Any,
 ) -> "Optimizer":
     matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors}]
+    if not decay_vectors:
+        groups[1]["weight_decay"] = 0.0
     algorithm, keywords = OPTIMIZERS[name], keywords | parse_arguments(arguments)
     build: Callable[..., Optimizer] = getattr(sw, algorithm.class_name)
     if algorithm.wraps_adamw:

@@ -1,0 +1,145 @@
+"""`shardwise finetune` against the bare training step, and its data loading at two sizes."""
+
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import machine
+from benchmarks.isolation import run_isolated
+from benchmarks.llama import JOBS
+from benchmarks.options import Options
+from benchmarks.report import Column, Result, Table, progress
+from benchmarks.rows import training_step
+from benchmarks.suites.training_step import clock
+from shardwise.finetune import options as flags
+from shardwise.plan.request import Dtype, Overlap, Precision, Tier
+
+COMMAND, DATA = ROWS = ("shardwise-finetune", "shardwise-data")
+REFERENCE = "shardwise-host"
+UNTIMED_STEPS = 2
+SPEED_COLUMNS = [
+    Column("tokens_per_second", "Tokens/s", ".1f"),
+    Column("reference_tokens_per_second", f"{REFERENCE}, tokens/s", ".1f"),
+    Column("share", "Share, %", ".1f", 0.01),
+]
+DATA_COLUMNS = [
+    Column("tokens", "Tokens, M", ".1f", 1e6),
+    Column("seconds", "First run, s"),
+    Column("cached_seconds", "Cached, s"),
+    Column("extra_host_bytes", "Extra host, MiB", ".0f", 2**20),
+]
+
+
+def run(options: Options) -> Iterator[Table]:
+    progress("finetune ...")
+    if options.select([COMMAND]):
+        rows = {COMMAND: run_isolated(options, measure_speed, options.size, options.steps)}
+        caption = f"The command on the {options.size} Llama, by turns with the bare step."
+        yield Table("finetune", caption, SPEED_COLUMNS, rows)
+    if options.select([DATA]):
+        counts = (100, 1000) if options.size == "tiny" else (20_000, 200_000)
+        rows = {f"{DATA}-{n}": run_isolated(options, measure_data, n) for n in counts}
+        yield Table("data", "From conversations in JSON Lines to packed rows.", DATA_COLUMNS, rows)
+
+
+class Alternator:
+    """A reporter that runs the reference between the command's steps, and so times both."""
+
+    def __init__(self, reference: training_step.Loop) -> None:
+        self._reference, self._left = reference, clock()
+        self.ours: list[float] = []
+        self.theirs: list[float] = []
+
+    def step(self, report: Any) -> None:
+        entered = clock()
+        self.ours.append(report.tokens / (entered - self._left))
+        self._reference.step()
+        self._reference.wait()
+        self._left = clock()
+        self.theirs.append(1 / (self._left - entered))
+
+    def note(self, topic: str, text: str) -> None:
+        print(topic, text)
+
+    def close(self) -> None:
+        pass
+
+
+def measure_speed(size: str, steps: int) -> Result:
+    from shardwise.finetune.run import run as finetune
+
+    job, device = JOBS[size], torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, folder = job.build_model(device), Path(tempfile.mkdtemp())
+    model.save_pretrained(folder)
+    word_tokenizer(job.vocabulary).save_pretrained(folder)
+    chance = random.Random(0)
+    # About three texts to a row, so that every step pays for keeping them apart.
+    texts = (words(chance, job.vocabulary, job.sequence // 3) for _ in range(100 * job.batch))
+    (folder / "data.txt").write_text("\n\n".join(texts))
+    timer = Alternator(training_step.ROWS[REFERENCE].build(model, job.build_tokens(device)))
+    paths = {"data": folder / "data.txt", "out": folder / "out", "cache_dir": folder / "cache"}
+    shape = {"seq_len": job.sequence, "batch_size": job.batch, "micro_batch_size": job.batch}
+    place = {
+        "tier": Tier.CPU,
+        "params": Tier.DEVICE,
+        "overlap": Overlap.NONE,
+        "offload_grads": False,
+    }
+    maths = {
+        "dtype": Dtype.BFLOAT16,
+        "precision": Precision.EXACT,
+        "activation_checkpointing": True,
+    }
+    rest = {"steps": UNTIMED_STEPS + steps, "held_out": 0, "sample_tokens": 0}
+    finetune(flags.Options(str(folder), **paths, **shape, **place, **maths, **rest), timer)
+    ours, theirs = (statistics.median(own[UNTIMED_STEPS:]) for own in (timer.ours, timer.theirs))
+    theirs *= job.batch * job.sequence
+    return {
+        "tokens_per_second": ours,
+        "reference_tokens_per_second": theirs,
+        "share": ours / theirs,
+    }
+
+
+def measure_data(count: int) -> Result:
+    from shardwise.finetune.data.corpus import load_corpus
+
+    folder, chance, tokenizer = Path(tempfile.mkdtemp()), random.Random(0), word_tokenizer(1000)
+    with (folder / "data.jsonl").open("w") as file:
+        for _ in range(count):
+            turns = [{"role": r, "content": words(chance, 1000, 50)} for r in ("user", "assistant")]
+            file.write(json.dumps({"messages": turns}) + "\n")
+    options = flags.Options("", folder / "data.jsonl", folder, cache_dir=folder, seq_len=1024)
+    before, times = machine.restart_host_peak(), []
+    for _ in range(2):
+        start = time.perf_counter()
+        corpus = load_corpus(options, tokenizer, None)
+        times.append(time.perf_counter() - start)
+    return {
+        "tokens": corpus.store.totals.tokens,
+        "seconds": times[0],
+        "cached_seconds": times[1],
+        "extra_host_bytes": machine.peak_host_bytes() - before,
+    }
+
+
+def words(chance: random.Random, vocabulary: int, mean: int) -> str:
+    count = chance.randint(max(1, mean // 2), mean * 3 // 2)
+    return " ".join(f"w{word}" for word in chance.choices(range(1, vocabulary), k=count))
+
+
+def word_tokenizer(vocabulary: int) -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    names = ["</s>", *(f"w{word}" for word in range(1, vocabulary))]
+    backend = Tokenizer(models.WordLevel({name: at for at, name in enumerate(names)}, "w1"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")

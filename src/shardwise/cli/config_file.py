@@ -1,0 +1,58 @@
+"""`--config`: a YAML file of flags, which the command line overrides."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from shardwise.extras import require
+
+_UNSET = ("", "~", "null")
+_NOT_IN_A_FILE = {"config", "checkpoint"}
+
+
+def read_defaults(context: typer.Context, path: Path | None) -> Path | None:
+    """Every value stays a text, so that it is parsed just as its flag would be."""
+    if path is None:
+        return None
+    require("finetune", "yaml", purpose="--config")
+    import yaml
+
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise OSError(f"--config {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise ValueError(f"{place}: malformed YAML ({getattr(error, 'problem', error)})") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path} must hold pairs such as 'steps: 100', one a line")
+    known = {
+        param.name: param for param in context.command.params if param.name not in _NOT_IN_A_FILE
+    }
+    defaults: dict[str, str] = {}
+    for key, node in root.value if root else ():
+        place = f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).strip().lstrip("-").replace("-", "_").lower()
+        if name not in known:
+            close = get_close_matches(name, list(map(str, known)), n=1)
+            remedy = f"did you mean {close[0]}?" if close else "see --help"
+            raise ValueError(f"{place}: there is no option {key.value}; {remedy}")
+        if name in defaults:
+            raise ValueError(f"{place}: {key.value} is there twice")
+        if (text := _as_flag(node)) not in _UNSET:
+            try:
+                known[name].process_value(context, text)
+            except typer.BadParameter as error:
+                raise ValueError(f"{place}: {key.value}: {error.message}") from None
+            defaults[name] = text
+    context.default_map = defaults
+    return path
+
+
+def _as_flag(node: Any) -> str:
+    if node.id == "mapping":
+        return ",".join(f"{key.value}={_as_flag(value)}" for key, value in node.value)
+    return f"({','.join(map(_as_flag, node.value))},)" if node.id == "sequence" else str(node.value)

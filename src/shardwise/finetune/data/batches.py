@@ -1,0 +1,94 @@
+"""Rows of tokens as tensors, and each rank's share of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from shardwise.finetune.data.tokens import Tokens, unmarked
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that attend to each other: inputs but for the last, and targets but for the first."""
+
+    tokens: Tokens
+
+    def __len__(self) -> int:
+        return len(self.tokens) - 1
+
+
+Row = Sequence[Segment]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`targets[i, j]` is the token after `inputs[i, j]`, or NO_TARGET in context and padding."""
+
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    positions: torch.Tensor  # from 0 in each segment
+    lengths: list[int]  # of the rows, before padding
+    first_row: int = 0  # of a micro-batch, in the whole batch
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Batch":
+        lengths = [sum(map(len, row)) for row in rows]
+        shape = len(rows), max(1, *lengths)
+        inputs, targets = np.zeros(shape, np.int64), np.full(shape, NO_TARGET)
+        # Padding comes last, where causal attention hides it, and goes on from the last segment.
+        positions = np.tile(np.arange(shape[1]), (len(rows), 1))
+        for index, row in enumerate(rows):
+            at = 0
+            for segment in row:
+                following, end = segment.tokens[1:], at + len(segment)
+                inputs[index, at:end] = unmarked(segment.tokens[:-1])
+                targets[index, at:end] = np.where(following < 0, NO_TARGET, following)
+                positions[index, at:] = np.arange(shape[1] - at)
+                at = end
+        return cls(
+            torch.from_numpy(inputs),
+            torch.from_numpy(targets),
+            torch.from_numpy(positions),
+            lengths,
+        )
+
+    @property
+    def target_count(self) -> int:
+        return int((self.targets != NO_TARGET).sum())
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether any row has several segments."""
+        return bool((self.positions[:, 1:] == 0).any())
+
+    def deal(self, size: int, rank: int, ranks: int) -> list["Batch"]:
+        """One rank's rows, in micro-batches of at most `size`.
+
+        Every pass takes part in collectives, so all ranks get as many: one that is out of rows
+        gets a row with no targets.
+        """
+        rows = len(self.inputs)
+        share = math.ceil(rows / ranks)
+        end = min((rank + 1) * share, rows)
+        filler = self._rows(0, 1)
+        filler = replace(filler, targets=torch.full_like(filler.targets, NO_TARGET))
+        return [
+            self._rows(start, min(start + size, end)) if start < end else filler
+            for start in range(rank * share, (rank + 1) * share, size)
+        ]
+
+    def _rows(self, start: int, stop: int) -> "Batch":
+        lengths = self.lengths[start:stop]
+        part = slice(start, stop), slice(max(1, *lengths))
+        return Batch(self.inputs[part], self.targets[part], self.positions[part], lengths, start)
+
+
+def dropout_seed(seed: int, step: int, first_row: int) -> int:
+    """Seeds one micro-batch, whichever rank runs it. So seed and step are all the random state."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(step, first_row))
+    return int(sequence.generate_state(1, np.uint64)[0])

@@ -1,0 +1,110 @@
+"""A conversation as the model's template writes it, and where the answers are in that text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from shardwise.finetune.data.examples import Chat, Message
+
+Spans = list[tuple[int, int]]
+
+#: For a model that has none. Each answer ends in EOS.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% if add_generation_prompt or not loop.last %}{{ '\\n\\n' }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+_STAND_IN = "\ue000answer\ue001"
+
+
+def choose_template(
+    tokenizer: PreTrainedTokenizerBase, file: Path | None, *, adds_bos: bool
+) -> str:
+    """Gives the tokenizer its template, and returns where that is from, in words."""
+    if file is not None:
+        try:
+            tokenizer.chat_template = file.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"--chat-template {file}: {error}") from None
+        return f"the template in {file}"
+    if tokenizer.chat_template:
+        return "the model's template"
+    tokenizer.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
+    return "a plain User/Assistant template, since the model has none"
+
+
+class Renderer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        added = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
+        special = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, special)))
+
+    def __call__(self, chat: Chat) -> tuple[str, Spans]:
+        """An answer includes the token that ends its turn, so that the model learns to stop."""
+        answers = [
+            index
+            for index, turn in enumerate(chat.messages)
+            if turn["role"] == "assistant" and index >= max(1, chat.first_answer)
+            if turn.get("weight", 1) and (turn["content"].strip() or turn.get("tool_calls"))
+        ]
+        if not answers:
+            return "", []
+        chat = chat._replace(messages=chat.messages[: answers[-1] + 1])
+        text = self._render(chat, chat.messages)
+        spans = [
+            self._by_prefixes(chat, i, text) or self._by_stand_in(chat, i, text) for i in answers
+        ]
+        start, end = spans[-1]
+        if not self._special.search(text, start, end):
+            text = text[:end] + str(self._tokenizer.eos_token)
+            spans[-1] = start, len(text)
+        return text[: spans[-1][1]], spans
+
+    def _by_prefixes(self, chat: Chat, index: int, text: str) -> tuple[int, int] | None:
+        """Most templates only ever add to what earlier turns gave."""
+        before = self._render(chat, chat.messages[:index], prompting=True)
+        is_last = index + 1 == len(chat.messages)
+        through = text if is_last else self._render(chat, chat.messages[: index + 1])
+        if len(before) < len(through) and through.startswith(before) and text.startswith(through):
+            return len(before), max(len(before), len(through.rstrip()))
+        return None
+
+    def _by_stand_in(self, chat: Chat, index: int, text: str) -> tuple[int, int]:
+        messages = list(chat.messages)
+        messages[index] = messages[index] | {"content": _STAND_IN}
+        before, found, after = self._render(chat, messages).partition(_STAND_IN)
+        if not (found and text.endswith(after)):
+            raise ValueError(
+                f"the chat template leaves no way to find the answer of turn {index + 1}"
+            )
+        start = next(
+            (at for at, (a, b) in enumerate(zip(before, text, strict=False)) if a != b), len(before)
+        )
+        end = len(text) - len(after)
+        closing = self._special.search(text, end)
+        # Up to the next special token, unless that is past the start of another turn's content.
+        following = "".join(
+            turn["content"].strip() for turn in chat.messages[index + 1 : index + 2]
+        )
+        is_own = closing and not (following and following in text[end : closing.start()])
+        return start, closing.end() if closing and is_own else end
+
+    def _render(self, chat: Chat, messages: list[Message], *, prompting: bool = False) -> str:
+        tokenizer: Any = self._tokenizer
+        try:
+            text: str = tokenizer.apply_chat_template(
+                messages, tools=chat.tools, tokenize=False, add_generation_prompt=prompting
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses it: {error}") from None
+        return text

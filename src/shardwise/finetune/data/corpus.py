@@ -1,0 +1,107 @@
+"""A run's data: read, tokenized, packed, and split into a part to train on and one held out."""
+
+import math
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from shardwise.finetune.data.cache import Store, default_folder, tokenized
+from shardwise.finetune.data.chats import choose_template
+from shardwise.finetune.data.examples import Examples
+from shardwise.finetune.data.packing import Packed, Rows, Windows
+from shardwise.finetune.data.records import Source
+from shardwise.finetune.data.tokens import adds_bos
+from shardwise.finetune.options import Options, Packing
+from shardwise.plan.request import DEFAULT_SEQ_LEN
+
+_DEFAULT_SEQ_LENS = (DEFAULT_SEQ_LEN, 512, 256, 128, 64, 32)
+_DEFAULT_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT_ROWS = 256
+_MOST_HELD_OUT_EXAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    store: Store
+    origin: str  # in words
+    train: Rows
+    held_out: Rows
+
+    def caveats(self) -> str | None:
+        packed = [rows for rows in (self.train, self.held_out) if isinstance(rows, Packed)]
+        counts = {
+            "have nothing to learn, and are skipped": self.store.totals.skipped,
+            f"lose their end at --seq-len {self.train.seq_len}": sum(rows.cut for rows in packed),
+            "have no answer within --seq-len, and are skipped": sum(r.dropped for r in packed),
+        }
+        return "; ".join(f"{n:,} examples {fate}" for fate, n in counts.items() if n) or None
+
+
+def source_of(options: Options) -> Source:
+    return Source(options.data, options.data_format, options.split)
+
+
+def load_corpus(
+    options: Options, tokenizer: PreTrainedTokenizerBase, context_length: int | None
+) -> Corpus:
+    """Leaves the tokenizer with the chat template that was used, to be saved with the model."""
+    own_template = tokenizer.chat_template
+    template = choose_template(tokenizer, options.chat_template, adds_bos=adds_bos(tokenizer))
+    examples = Examples(source_of(options), options.columns)
+    store = tokenized(examples, tokenizer, options.cache_dir or default_folder())
+    totals = store.totals
+    origin = f"{totals.examples:,} examples of {totals.layout}"
+    if totals.has_chats:
+        origin += f", in {template}"
+    elif not options.chat_template:
+        tokenizer.chat_template = own_template
+    if not totals.examples:
+        what = "no text" if totals.layout == "text" else "no answers"
+        raise ValueError(f"too little data: {options.data} holds {what}")
+
+    defaults = [min(length, context_length or length) for length in _DEFAULT_SEQ_LENS]
+    if totals.layout != "text":  # No default may cut what the longest would not.
+        defaults = [max(length, min(totals.longest - 1, defaults[0])) for length in defaults]
+    for seq_len in [options.seq_len] if options.seq_len else dict.fromkeys(defaults):
+        corpus = Corpus(store, origin, *_split(store, seq_len, options))
+        if len(corpus.train) >= options.batch_size:
+            break
+    return corpus
+
+
+def require_a_batch(corpus: Corpus, options: Options) -> None:
+    if (rows := len(corpus.train)) < options.batch_size:
+        remedy = corpus.caveats() or "add more, or lower --batch-size or --seq-len"
+        raise ValueError(
+            f"too little data: the {corpus.store.totals.tokens:,} tokens of {options.data} leave "
+            f"{rows} training sequences of {corpus.train.seq_len}, and a step takes "
+            f"{options.batch_size}; {remedy}"
+        )
+
+
+def _split(store: Store, seq_len: int, options: Options) -> tuple[Rows, Rows]:
+    """The end is held out."""
+
+    def held_out(count: int, most: int) -> int:
+        if options.held_out is None:
+            return min(math.ceil(count * _DEFAULT_HELD_OUT_SHARE), most)
+        return math.ceil(count * options.held_out)
+
+    totals, joined, shares = (
+        store.totals,
+        options.packing is Packing.JOINED,
+        options.packing is not Packing.NONE,
+    )
+    if totals.layout != "text":
+        if joined:
+            raise ValueError(
+                f"--packing joined is for text, and {options.data} has {totals.layout}"
+            )
+        boundary = totals.examples - held_out(totals.examples, _MOST_HELD_OUT_EXAMPLES)
+        train = Packed(store, 0, boundary, seq_len, shares=shares)
+        return train, Packed(store, boundary, totals.examples, seq_len, shares=shares)
+    # Counted from the end, so that the held-out part is never just a short last sequence.
+    rows = held_out(math.ceil((totals.tokens - 1) / seq_len), _MOST_HELD_OUT_ROWS)
+    boundary = max(totals.tokens - 1 - rows * seq_len, 0)
+    head = Windows(store, 0, boundary + 1, seq_len, joined=joined)
+    return head, Windows(store, boundary, totals.tokens, seq_len, joined=joined)

@@ -1,0 +1,41 @@
+"""`--dry-run`: examples as the model will see them."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from shardwise.finetune.data.corpus import Corpus
+from shardwise.finetune.data.tokens import Tokens, unmarked
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: Tokens | list[int]) -> str:
+    """In quotes, so that every space and line break shows."""
+    ids = unmarked(np.asarray(tokens, np.int32)).tolist()
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return json.dumps(text, ensure_ascii=False)
+
+
+def preview(
+    corpus: Corpus, tokenizer: PreTrainedTokenizerBase, count: int
+) -> Iterator[tuple[str, str]]:
+    """Lines, each with its topic."""
+    store, totals = corpus.store, corpus.store.totals
+    yield (
+        "tokens",
+        f"{totals.tokens:,} in all, of which {totals.learned:,} are learned; the longest example "
+        f"has {totals.longest:,}; hash {totals.digest}",
+    )
+    bounds = store.bounds(0, min(count, totals.examples)).tolist()
+    for number, (start, stop) in enumerate(pairwise(bounds), start=1):
+        tokens = store.tokens(start, stop)
+        seen = tokens if totals.layout == "text" else tokens[: corpus.train.seq_len + 1]
+        cut = f", cut to {len(seen):,}" if len(seen) < len(tokens) else ""
+        learned = np.count_nonzero(seen >= 0)
+        yield "example", f"{number}: {len(tokens):,} tokens{cut}, {learned:,} learned"
+        for is_learned, run in groupby(seen.tolist(), key=lambda token: token >= 0):
+            yield "  learn" if is_learned else "  context", decode(tokenizer, list(run))
+    if (more := totals.examples - count) > 0:
+        yield "example", f"and {more:,} more: --show sets how many are printed"

@@ -1,0 +1,85 @@
+"""CSV as spreadsheets save it: any usual delimiter, and perhaps a title above the header."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+_MOST_TITLE_LINES = 10
+_LONGEST_CELL = 2**31 - 1
+_COLUMN_NAME = re.compile(r"([\w.#-]+( [\w.#-]+){0,2})?")
+
+
+class Header(NamedTuple):
+    line: int  # counted from 0
+    delimiter: str
+    names: list[str]
+
+
+def find_header(head: Sequence[str], is_known: Callable[[list[str]], bool]) -> Header | None:
+    """The first line with the names of columns that can be trained on."""
+    filled = ((index, line) for index, line in enumerate(head) if line.strip(f" \n{_DELIMITERS}"))
+    for index, line in islice(filled, _MOST_TITLE_LINES):
+        splits = [(_cells([line], delimiter)[0], delimiter) for delimiter in _DELIMITERS]
+        for names, delimiter in sorted(splits, key=lambda split: -len(split[0])):
+            if is_known(names):
+                # With one column, a spreadsheet quotes only the delimiter of its own locale.
+                return Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names)
+    return None
+
+
+def guess_names(head: Sequence[str], *, is_cut: bool) -> list[str] | None:
+    """Any row of names, perhaps under a title, that heads rows of the same width."""
+    for delimiter in _DELIMITERS:
+        rows = [row for row in _cells(head, delimiter) if row][: -1 if is_cut else None]
+        for index, names in enumerate(rows[:2]):
+            is_header = len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names))
+            if is_header and {len(row) for row in rows[index + 1 :]} == {len(names)}:
+                return names
+    return None
+
+
+def table_rows(
+    path: Path, lines: Iterable[str], header: Header
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each with the line that it starts on."""
+    names = header.names
+    if repeated := [name for name in names if name.strip() and names.count(name) > 1]:
+        raise ValueError(f'{path}, line {header.line + 1}: two columns are called "{repeated[0]}"')
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+    body = islice(lines, header.line + 1, None)
+    reader = csv.reader(body, delimiter=header.delimiter, strict=True, skipinitialspace=is_spaced)
+    line, plain_names = header.line + 2, [name.strip() for name in names]
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != plain_names:  # Joined files repeat their header.
+                if len(row) < len(names) - _unnamed_at_end(names) or any(cells[len(names) :]):
+                    raise ValueError(
+                        f"{path}, line {line}: {len(row)} cells under {len(names)} columns; a cell "
+                        f"with {header.delimiter!r} or a line break in it must be in double quotes"
+                    )
+                if any(
+                    cell for name, cell in zip(plain_names[1:], cells[1:], strict=False) if not name
+                ):
+                    raise ValueError(f"{path}, line {line}: a cell is in a column with no name")
+                yield line, dict(zip(names, row, strict=False))
+            line = header.line + reader.line_num + 2
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {line}: malformed CSV ({error}); inside double quotes, a quote is "
+            "written twice"
+        ) from None
+
+
+def _cells(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    csv.field_size_limit(_LONGEST_CELL)
+    return list(csv.reader(lines, delimiter=delimiter))
+
+
+def _unnamed_at_end(names: Sequence[str]) -> int:
+    return next(count for count, name in enumerate(reversed(names)) if name.strip())

@@ -1,0 +1,66 @@
+"""A short greedy generation, to show what training changed."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.finetune.data.tokens import unmarked
+from shardwise.finetune.job import Job
+from shardwise.parallel.ranks import on_first_rank
+from shardwise.parallel.structure import unwrap
+
+_TEXT_PROMPT_TOKENS = 8
+_LONGEST_PROMPT = 256
+
+
+def sample_prompt(job: Job) -> list[int]:
+    """`--sample-prompt`, or else the last example up to its first answer."""
+    tokenizer: Any = job.pretrained.tokenizer
+    store, given = job.corpus.store, job.options.sample_prompt
+    if given and store.totals.has_chats:
+        turns = [{"role": "user", "content": given}]
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        prompt: list[int] = tokenizer.encode(text, add_special_tokens=False)
+    elif given:
+        prompt = tokenizer.encode(given)
+        prompt = prompt[:-1] if prompt[1:] and prompt[-1] == tokenizer.eos_token_id else prompt
+    else:
+        start, stop = store.bounds(store.totals.examples - 1, store.totals.examples).tolist()
+        tokens = store.tokens(start, min(stop - 1, start + job.corpus.train.seq_len))
+        is_context = (tokens < 0).tolist()
+        length = [*is_context, False].index(False) or _TEXT_PROMPT_TOKENS
+        prompt = unmarked(tokens[:length]).tolist()
+    room = (job.pretrained.context_length or 2**31) - job.options.sample_tokens
+    return prompt[-max(1, min(room, _LONGEST_PROMPT)) :]
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module, prompt: list[int], count: int, stops: Collection[int], device: torch.device
+) -> list[int]:
+    """Every rank runs each forward, and follows the token that rank 0 chose."""
+    model.eval()
+    takes = inspect.signature(unwrap(model).forward).parameters
+    keywords: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    name = "cache" if "cache" in takes else "past_key_values"  # transformers is renaming it
+    tokens, unseen = list(prompt), prompt
+    while len(tokens) < len(prompt) + count:
+        output = model(input_ids=torch.tensor([unseen], device=device), use_cache=True, **keywords)
+        tokens.append(on_first_rank(output.logits[0, -1].argmax().item))
+        if tokens[-1] in stops:
+            break
+        unseen = tokens
+        if (cache := output.get("cache", output.get("past_key_values"))) is not None:
+            unseen, keywords[name] = tokens[-1:], cache
+    return tokens[len(prompt) :]
+
+
+def stop_tokens(job: Job, model: nn.Module) -> set[int]:
+    """EOS, and for chats whatever ends the last example, which is the end of a turn."""
+    store = job.corpus.store
+    last = int(store.tokens(store.totals.tokens - 1, store.totals.tokens)[0])
+    own = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
+    return {last, job.pretrained.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}

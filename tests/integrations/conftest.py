@@ -1,0 +1,19 @@
+import functools
+
+import pytest
+
+from support import language_model
+from support.ranks import Launcher
+
+
+@pytest.fixture(scope="package")
+def two_ranks():
+    """Of their own, since the frameworks keep global state."""
+    launcher = Launcher()
+    yield functools.partial(launcher, 2)
+    launcher.close()
+
+
+@pytest.fixture(scope="package")
+def own_loop():
+    return functools.cache(language_model.own_loop)

@@ -1,0 +1,141 @@
+"""`from_deepspeed_config` against real DeepSpeed on the same file."""
+
+import warnings
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise.integrations.deepspeed_config import read_config
+from support import deepspeed_runs as runs
+from support.training import assert_close
+
+STEPS = 7
+OPTIMIZER = {
+    "type": "Adam",
+    "params": {"lr": 0.02, "betas": [0.8, 0.9], "eps": 1e-6, "torch_adam": True},
+}
+SCHEDULERS = {
+    "WarmupLR": {"warmup_min_lr": 1e-3, "warmup_num_steps": 3},
+    "WarmupDecayLR": {"warmup_max_lr": 0.03, "warmup_num_steps": 2, "total_num_steps": 5},
+    "WarmupCosineLR": {"warmup_type": "linear", "warmup_num_steps": 2, "total_num_steps": 6}
+    | {"warmup_min_ratio": 0.1, "cos_min_ratio": 0.2},
+}
+
+
+def own_batch(step, index):
+    return runs.batch(100 * step + 10 * index + torch.distributed.get_rank())
+
+
+def by_deepspeed(config):
+    deepspeed, model, rates = runs.import_deepspeed(), runs.toy(), []
+    trained = [param for param in model.parameters() if param.requires_grad]
+    engine = deepspeed.initialize(model=model, model_parameters=trained, config=config)[0]
+    for step in range(STEPS):
+        rates.append(engine.optimizer.param_groups[0]["lr"])
+        for index in range(engine.gradient_accumulation_steps()):
+            engine.backward(engine(own_batch(step, index)))
+            engine.step()
+    return rates, {k[6:]: v for k, v in runs.tensors_of(engine).items() if k.startswith("model/")}
+
+
+def by_us(config):
+    with pytest.warns(UserWarning, match="ignored .*zero_optimization.reduce_bucket_size"):
+        model, optimizer, scheduler = job = sw.from_deepspeed_config(runs.toy(), config)
+    rates = []
+    for step in range(STEPS):
+        rates.append(optimizer.param_groups[0]["lr"])
+        for index in range(job.accumulation_steps):
+            (model(own_batch(step, index)) / job.accumulation_steps).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    return rates, sw.full_state_dict(model).get("model")
+
+
+@pytest.mark.parametrize(("stage", "scheduler"), list(enumerate(SCHEDULERS, start=1)))
+def test_the_job_is_deepspeeds(deepspeed, ranks, stage, scheduler):
+    more = {
+        "optimizer": OPTIMIZER,
+        "scheduler": {"type": scheduler, "params": SCHEDULERS[scheduler]},
+    }
+    config = runs.config(stage, more=more | {"gradient_clipping": 0.3, "train_batch_size": 64})
+    expected_rates, expected = deepspeed(2, by_deepspeed, config)
+    rates, weights = ranks(2, by_us, config)[0]
+    assert rates == pytest.approx(expected_rates, rel=1e-12)
+    assert_close({name: weights[name] for name in expected}, expected, 1e-4)
+
+
+def placed(config, auto):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        job = sw.from_deepspeed_config(runs.toy(), config, **auto)
+    job.model(runs.batch(0)).backward()
+    job.optimizer.step()
+    tiers = {tier for tier, size in job.optimizer.memory().items() if size}
+    kinds = type(job.optimizer).__name__, job.model.state_dict()["gain"].dtype
+    return tiers, kinds, job.optimizer.defaults, " ".join(str(each.message) for each in caught)
+
+
+def test_offloads_precision_auto_and_old_spellings(ranks, tmp_path):
+    state = {"device": "nvme", "nvme_path": str(tmp_path), "ratio": 0.5, "pin_memory": True}
+    zenflow = {
+        "topk_ratio": 0.2,
+        "update_interval": 2,
+        "select_strategy": "step",
+        "select_interval": 6,
+    }
+    config = {
+        "bfloat16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps"), "auto")},
+        "zero_optimization": {"stage": 2, "offload_optimizer": state, "cpu_offload_param": True},
+    }
+    tiers, kinds, options, said = ranks(2, placed, config, {"lr": 0.5})[0]
+    assert (tiers, kinds, options["lr"]) == (
+        {"device", "cpu", "disk"},
+        ("AdamW", torch.bfloat16),
+        0.5,
+    )
+    assert all(part in said for part in ("cpu_offload_param", "pin_memory", "assumed", "eps=1e-08"))
+    config["zero_optimization"] = {"stage": 3, "cpu_offload": True, "cpu_offload_param": True}
+    config["zero_optimization"]["zenflow"] = zenflow
+    tiers, kinds, options, _ = ranks(2, placed, config, {})[0]
+    assert "cpu" in tiers
+    assert (kinds[0], options["select_interval"], options["cold_lr"]) == ("ZenFlow", 6, "mean")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            '{"zero_optimization": {"zero_quantized_weights": true}}',
+            "zero_quantized_weights changes",
+        ),
+        ('{"tensor_parallel": {"autotp_size": 2}}', "tensor_parallel changes the maths"),
+        ('{"fp16": {"enabled": true}}', "use bf16"),
+        ('{"optimizer": {"type": "Lamb"}}', "optimizer.type is 'Lamb'"),
+        (
+            '{"optimizer": {"type": "Adam", "params": {"adam_w_mode": false, "weight_decay": 1}}}',
+            "L2",
+        ),
+        ('{"scheduler": {"type": "OneCycle"}}', "scheduler.type is 'OneCycle'"),
+        ('{"gradient_clip": 1}', "did you mean gradient_clipping"),
+        ('{"zero_optimization": {"stage": "two"}}', "stage must be a count"),
+        (
+            '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}',
+            "nvme_path",
+        ),
+        ('{"bf16": {},\n"bf16": {}}', "bf16 is there twice"),
+        ('{\n"bf16": {},}', "line 2: malformed JSON"),
+    ],
+)
+def test_what_we_lack_is_refused_by_key(tmp_path, content, cause):
+    (tmp_path / "ds.json").write_text(content, encoding="utf-8-sig")
+    with pytest.raises(ValueError, match=f"ds.json.*{cause}"):
+        read_config(tmp_path / "ds.json")
+
+
+def test_batch_sizes_must_multiply():
+    config = read_config({"train_batch_size": 24, "gradient_accumulation_steps": 3})
+    assert config.batch_sizes(ranks=2) == (4, 3)
+    with pytest.raises(ValueError, match="train_batch_size 24 is not"):
+        config.batch_sizes(ranks=5)

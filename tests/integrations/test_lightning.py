@@ -1,0 +1,107 @@
+"""Real Lightning runs compute what our own loop does, and resume exactly."""
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+import shardwise as sw
+from support import language_model as lm
+from support.training import assert_close, assert_identical
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.model, self.losses = name, lm.llama(), []
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            for block in (*self.model.model.layers, self.model):
+                fully_shard(block, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, tokens):
+        self.losses.append(loss := self.model(tokens, labels=tokens).loss)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = lm.build_optimizer(self.name, self.model)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / lm.STEPS)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def train_dataloader(self):
+        """An epoch is half of the run."""
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        half = lm.TOKENS.chunk(2)[self.current_epoch]
+        size = lm.BATCH // self.trainer.accumulate_grad_batches
+        return DataLoader([batch.chunk(ranks)[rank] for batch in half.split(size)], batch_size=None)
+
+
+def fit(out, name, engine=None, resume=None, **more):
+    if engine:
+        lm.as_if_launched()
+        strategy = ModelParallelStrategy(2, 1) if engine == "fsdp" else "ddp"
+        more |= {"devices": 2, "strategy": strategy, "use_distributed_sampler": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=2,
+        reload_dataloaders_every_n_epochs=1,
+        callbacks=[ModelCheckpoint(out, "{epoch}", save_top_k=-1)],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"accumulate_grad_batches": 1 if name == "sam" else 2} | more,
+    )
+    trainer.fit(module := Module(name), ckpt_path=resume)
+    assert isinstance(module.model.state_dict()["lm_head.weight"], DTensor) == (engine == "fsdp")
+    losses = torch.stack(module.losses).detach().view(-1, 2)
+    losses = losses[:, 0] if name == "sam" else losses.mean(1)
+    if engine:
+        dist.all_reduce(losses.div_(2))
+    return losses.tolist(), sw.full_state_dict(module.model).get("model")
+
+
+def fit_and_resume(out, name, engine=None):
+    return fit(out / "0", name, engine), fit(out / "1", name, engine, out / "0/epoch=0.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *((name, None) for name in ("backward", "zenflow", "galore", "sam")),
+        *((name, "ddp") for name in ("offloaded", "backward")),
+        *((name, "fsdp") for name in ("adamw", "apollo")),
+    ],
+)
+def test_a_run_is_our_own_loops(two_ranks, own_loop, tmp_path, name, engine):
+    runs = (
+        two_ranks(fit_and_resume, tmp_path, name, engine)[0]
+        if engine
+        else fit_and_resume(tmp_path, name)
+    )
+    (losses, weights), resumed = runs
+    assert losses == pytest.approx(own_loop(name)[0], rel=1e-4)
+    assert_close(weights, own_loop(name)[2], 1e-3)
+    assert resumed[0] == losses[2:]
+    assert_identical(resumed[1], weights)
+    assert sw.checkpoint.inspect(tmp_path / "0/epoch=1.ckpt")["problems"] == []
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "more", "cause"),
+    [
+        ("sam", {"accumulate_grad_batches": 2}, "only the last micro-batch"),
+        ("zeroflow", {}, "automatic_optimization = False"),
+        ("offloaded", {"gradient_clip_val": 1.0}, "finds no gradients"),
+    ],
+)
+def test_what_cannot_be_right_is_an_error(tmp_path, name, more, cause):
+    with pytest.raises(ValueError, match=cause):
+        fit(tmp_path, name, **more)
