@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 INSTALL_LOW_RANK := $(BIN)/python -m pip install --quiet --no-deps \
@@ -13,7 +14,7 @@ demo: $(VENV)/.demo
 		--tier cpu --steps 15 --batch-size 2 --seq-len 128 --held-out 0.1 --lr 2e-4
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

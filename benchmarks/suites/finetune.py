@@ -19,7 +19,9 @@ from benchmarks.report import Column, Result, Table, progress
 from benchmarks.rows import training_step
 from benchmarks.suites.training_step import clock
 from shardwise.finetune import options as flags
-from shardwise.plan.request import Dtype, Overlap, Precision, Tier
+from shardwise.plan.machine import measure_machine
+from shardwise.plan.request import Overlap, Precision, Request, Tier
+from shardwise.plan.search import choose_dtype
 
 COMMAND, DATA = ROWS = ("shardwise-finetune", "shardwise-data")
 REFERENCE = "shardwise-host"
@@ -76,7 +78,8 @@ def measure_speed(size: str, steps: int) -> Result:
     from shardwise.finetune.run import run as finetune
 
     job, device = JOBS[size], torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, folder = job.build_model(device), Path(tempfile.mkdtemp())
+    dtype = choose_dtype(measure_machine(None), Request())  # bf16 only where it is native
+    model, folder = job.build_model(device).to(getattr(torch, dtype)), Path(tempfile.mkdtemp())
     model.save_pretrained(folder)
     word_tokenizer(job.vocabulary).save_pretrained(folder)
     chance = random.Random(0)
@@ -93,7 +96,7 @@ def measure_speed(size: str, steps: int) -> Result:
         "offload_grads": False,
     }
     maths = {
-        "dtype": Dtype.BFLOAT16,
+        "dtype": dtype,
         "precision": Precision.EXACT,
         "activation_checkpointing": True,
     }

@@ -36,7 +36,7 @@ def test_packed_examples_do_not_see_each_other(
     for seq_len, packing, rows in ((64, "isolated", 3), (32, "none", 12)):
         outcome = finetune(seq_len=seq_len, packing=packing, batch_size=rows, **flags)
         assert f"in {rows} rows" in outcome.stdout
-        assert outcome.summary["train_losses"] == pytest.approx([total / count], rel=1e-5)
+        assert outcome.summary["train_losses"] == pytest.approx([float(total / count)], rel=1e-5)
         assert ("is undone" in outcome.stdout) == (is_undone and packing == "isolated")
 
 
