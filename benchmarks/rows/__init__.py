@@ -1,1 +1,1 @@
-"""The contenders: one module for each suite, ending in the table of its rows."""
+"""The larger tables of rows. A small one is in its suite."""

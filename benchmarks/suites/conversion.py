@@ -97,7 +97,8 @@ def measure(folder: Path, names: list[str], rounds: int) -> dict[str, Result]:
             out.parent.mkdir()
             os.sync()
             try:
-                samples[name].append((*observe(work), *observe(start_up)))
+                sample = (*observe(work), *observe(start_up))
+                samples[name].append(sample)
             except subprocess.CalledProcessError as error:
                 failures[name] = failed(error.stderr.strip().splitlines()[0][:200])
             shutil.rmtree(out.parent)

@@ -12,12 +12,15 @@ UNSET = dict.fromkeys(("steps", "lr", "batch_size", "dtype"))
 def test_flags_override_a_yaml_file(finetune, model_dir, tmp_path):
     (file := tmp_path / "job.yaml").write_text(
         f"model: {model_dir}\nsteps: 2\nlr: 1e-3\nbatch-size: 2\nkeep:\ndtype: float32\n"
-        "activation_checkpointing: yes\noptimizer_args:\n  betas: [0.8, 0.9]\n  eps: 1e-6\n",
+        "activation_checkpointing: yes\noptimizer_args:\n  betas: [0.8, 0.9]\n  eps: 1e-6\n"
+        "  target_modules: [q_proj, 'v_proj']\n  rank: 4\noptimizer: apollo\n",
         encoding="utf-16",
     )
     outcome = finetune(config=file, **UNSET | {"model": None, "steps": 3})
     assert outcome.summary["options"]["activation_checkpointing"] is True
     flags = {"steps": 3, "lr": 1e-3, "batch_size": 2, "optimizer_args": "betas=(0.8,0.9),eps=1e-6"}
+    flags["optimizer_args"] += ",rank=4,target_modules=['q_proj','v_proj']"
+    flags["optimizer"] = "apollo"
     torch.testing.assert_close(outcome.weights, finetune(**flags).weights, atol=0, rtol=0)
 
 
@@ -71,3 +74,21 @@ def test_a_deepspeed_config_is_the_same_job_as_its_flags(finetune, tmp_path):
     assert "zero_optimization.overlap_comm; overruled by --max-grad-norm" in outcome.stdout
     lines = map(json.loads, (outcome.out / "metrics.jsonl").read_text().splitlines())
     assert [line["lr"] for line in lines if "lr" in line] == pytest.approx([0, 0, 0.03, 0.03, 0.02])
+    overruled = finetune(deepspeed=file, batch_size=1, optimizer="zeroflow", params="cpu", lr=1e-4)
+    assert overruled.summary["options"]["stage"] == 3
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        (("auto", "auto", "auto"), 8),
+        (("auto", 1, "auto"), 1),
+        (("auto", "auto", 3), 3),
+        ((6, "auto", "auto"), 6),
+    ],
+)
+def test_what_auto_leaves_of_the_batch_size(finetune, tmp_path, sizes, expected):
+    keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+    (file := tmp_path / "ds.json").write_text(json.dumps(dict(zip(keys, sizes, strict=True))))
+    outcome = finetune(deepspeed=file, batch_size=None, micro_batch_size=1, steps=1)
+    assert outcome.summary["options"]["batch_size"] == expected

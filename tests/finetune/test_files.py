@@ -89,6 +89,7 @@ LAYOUTS = [
     ({"instruction": "Q", "input": "", "output": 42}, Chat(turns("Q", "42"), None, 1)),
     ({"question": "Q", "answer": "A"}, Chat(turns("Q", "A"), None, 1)),
     ({"prompt": "Q ", "completion": "A"}, Completion("Q ", "A")),
+    ({"prompt": turns("Q", "A")[:1], "completion": turns("A")}, Chat(turns("Q", "A"), None, 1)),
 ]
 
 
@@ -119,6 +120,9 @@ def test_columns_of_other_names(tmp_path):
         ("Q", "A")
     ]
     assert read(tmp_path, "a.csv", content, columns="text=Frage") == ["Q"]
+    content = b"Text\ninstruction,more,output\nQ,B,A\n"
+    expected = Chat(turns("Q\n\nB", "A"), None, 1)
+    assert read(tmp_path, "a.csv", content, columns="input=more") == [expected]
 
 
 @pytest.mark.parametrize(
@@ -141,10 +145,14 @@ def test_columns_of_other_names(tmp_path):
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: malformed CSV"),
         ("a.csv", b"text,text\na,b\n", "line 1: two columns"),
         ("a.csv", b"\nid,body\n1,a\n", r"line 2: no fields to train on \(found: id, body\)"),
+        ("a.csv", b"a,b\nsome,text\nQ,A\n", "line 1: no fields to train on"),
+        ("a.txt", b"Chapter one\n\nquestion, answer\nyes, no\n", "line 3: a CSV header, but"),
+        ("a.json", b'{"text": "About", "data": [{"text": "a"}]}', '"data" is not all'),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b", "messages": []}', "line 2: it is messages"),
         ("a.txt", b"My export\nid;body\n1;a\n2;b\n", "CSV table of id, body"),
         ("a.txt", "fine\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
         ("a.txt", "cut".encode("utf-16")[:-1], "not valid utf-16"),
-        ("a.txt.gz", gzip.compress(b"text")[:-5], "is damaged"),
+        ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-5], "is damaged"),
         ("a.parquet", b"PAR1\x15\x00\x15", "not a whole Parquet file"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
@@ -158,7 +166,7 @@ def test_other_files_are_refused_by_name(tmp_path, name, content, cause):
     "prose",
     [
         "Roses red, sky blue\nSea green, sand too",
-        "[1] A note",
+        "[[Intro]] A note",
         "{sic}",
         "Text\nof it",
         "x" * 200_000,

@@ -31,7 +31,7 @@ TEMPLATES = {
         % "<s>{{ m.role }}\n{{ '<t/>' if loop.last and m.role == 'assistant' }}{{ m.content }}</s>",
         ["a</s>", "<t/>lamp</s>"],
     ),
-    "no end of turn": (LOOP % "<s>{{ m.role }}\n{{ m.content }}", ["a", "lamp</s>"]),
+    "no end of turn": (LOOP % "<s>{{ m.role }}\n{{ m.content }}", ["a<s>", "lamp</s>"]),
     "none": (None, ["a</s>", "lamp</s>"]),
 }
 
@@ -85,6 +85,15 @@ def test_only_answers_are_learned(corpus_of, tokenizer, name):
     whole = tokenizer.apply_chat_template(CHAT["messages"], tokenize=False).rstrip()
     assert tokenizer.decode(unmarked(all_tokens(corpus))).startswith(whole)
     assert corpus.caveats() == "1 examples have nothing to learn, and are skipped"
+
+
+def test_a_template_may_not_drop_what_is_to_be_learned(corpus_of, tokenizer):
+    tokenizer.chat_template = LOOP % "<s>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}</s>"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "sound_horn"}}]}
+    with pytest.raises(ValueError, match="line 1: the chat template leaves out a tool call"):
+        corpus_of([{"messages": [CHAT["messages"][1], call]}])
+    with pytest.raises(ValueError, match="leaves out part of the answer"):
+        corpus_of([{"question": "fog", "answer": "<think>oil</think>lamp"}])
 
 
 def test_a_prompt_and_its_completion_are_tokenized_together(corpus_of, tokenizer):

@@ -124,7 +124,7 @@ def test_offloads_precision_auto_and_old_spellings(ranks, tmp_path):
             '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}',
             "nvme_path",
         ),
-        ('{"bf16": {},\n"bf16": {}}', "bf16 is there twice"),
+        ('{"bf16": {},\n"bf16": {}}', '"bf16" is there twice'),
         ('{\n"bf16": {},}', "line 2: malformed JSON"),
     ],
 )

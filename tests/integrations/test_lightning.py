@@ -1,5 +1,7 @@
 """Real Lightning runs compute what our own loop does, and resume exactly."""
 
+import functools
+
 import lightning
 import pytest
 import torch
@@ -42,7 +44,17 @@ class Module(lightning.LightningModule):
         return DataLoader([batch.chunk(ranks)[rank] for batch in half.split(size)], batch_size=None)
 
 
-def fit(out, name, engine=None, resume=None, **more):
+class ManualModule(Module):
+    def __init__(self, name):
+        super().__init__(name)
+        self.automatic_optimization = False
+
+    def training_step(self, tokens):
+        self.optimizers().step(closure=functools.partial(super().training_step, tokens))
+        self.lr_schedulers().step()
+
+
+def fit(out, name, engine=None, resume=None, kind=Module, **more):
     if engine:
         lm.as_if_launched()
         strategy = ModelParallelStrategy(2, 1) if engine == "fsdp" else "ddp"
@@ -55,9 +67,9 @@ def fit(out, name, engine=None, resume=None, **more):
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"accumulate_grad_batches": 1 if name == "sam" else 2} | more,
+        **{"accumulate_grad_batches": 1 if name == "sam" or kind is ManualModule else 2} | more,
     )
-    trainer.fit(module := Module(name), ckpt_path=resume)
+    trainer.fit(module := kind(name), ckpt_path=resume)
     assert isinstance(module.model.state_dict()["lm_head.weight"], DTensor) == (engine == "fsdp")
     losses = torch.stack(module.losses).detach().view(-1, 2)
     losses = losses[:, 0] if name == "sam" else losses.mean(1)
@@ -67,14 +79,16 @@ def fit(out, name, engine=None, resume=None, **more):
 
 
 def fit_and_resume(out, name, engine=None):
-    return fit(out / "0", name, engine), fit(out / "1", name, engine, out / "0/epoch=0.ckpt")
+    kind = ManualModule if name == "zeroflow" else Module
+    whole = fit(out / "0", name, engine, kind=kind)
+    return whole, fit(out / "1", name, engine, out / "0/epoch=0.ckpt", kind)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
-        *((name, None) for name in ("backward", "zenflow", "galore", "sam")),
+        *((name, None) for name in ("backward", "zenflow", "galore", "sam", "zeroflow")),
         *((name, "ddp") for name in ("offloaded", "backward")),
         *((name, "fsdp") for name in ("adamw", "apollo")),
     ],

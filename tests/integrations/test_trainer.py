@@ -74,6 +74,8 @@ def train_and_resume(out, name, engine=None):
         )
         if engine == "accelerate":
             turn_fsdp_on(trainer)
+        elif not resume:
+            trainer.evaluate(DATA[:4])  # which must not cost the run its DDP wrapper
         trainer.train(resume)
         is_sharded = {isinstance(param, DTensor) for param in model.state_dict().values()}
         assert is_sharded == {engine not in (None, "ddp")}

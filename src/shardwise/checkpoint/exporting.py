@@ -16,14 +16,12 @@ from shardwise.checkpoint.tensors import bytes_of, file_dtype
 from shardwise.formats.boxes import Box
 from shardwise.formats.dcp.folder import sync_folder
 from shardwise.formats.errors import CheckpointError, blaming
-from shardwise.formats.safetensors_writer import INDEX, lay_out
+from shardwise.formats.safetensors_writer import INDEX, WEIGHT_FILES, lay_out
 from shardwise.formats.values import dotted
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
 from shardwise.parallel.structure import unwrap
 
 _STAGING = ".unfinished-export"
-# Left by an earlier export, these would be loaded in the place of the new weights.
-_WEIGHT_FILES = (INDEX, "model.safetensors", "model-*-of-*.safetensors")
 
 
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
@@ -104,11 +102,11 @@ def _write_configs(model: Any, folder: Path) -> None:
 def _publish(staging: Path, folder: Path) -> None:
     with blaming(f"cannot export to {folder}"):
         # The index is what makes several files a model, so it leaves first and arrives last.
-        files = sorted(staging.iterdir(), key=lambda file: (file.name in _WEIGHT_FILES, file.name))
+        files = sorted(staging.iterdir(), key=lambda file: (file.name in WEIGHT_FILES, file.name))
         for file in files:
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
-        for pattern in _WEIGHT_FILES:
+        for pattern in WEIGHT_FILES:
             for earlier in folder.glob(pattern):
                 if earlier.name == INDEX or not (staging / earlier.name).exists():
                     earlier.unlink()

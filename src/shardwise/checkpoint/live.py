@@ -64,10 +64,8 @@ class LiveTensor:
 
     def write(self, box: Box, values: Tensor) -> None:
         index = box.index_in(self.box)
-        own, extension = (
-            self.values[index],
-            None if self.extension is None else self.extension[index],
-        )
+        own = self.values[index]
+        extension = None if self.extension is None else self.extension[index]
         with paging.visiting(own, extension, writing=True):
             if extension is not None or (self.takes_masters and own.dtype == torch.bfloat16):
                 # With or without a place for the remainder, a master rounds to the same weight.

@@ -11,10 +11,10 @@ from torch import nn
 from shardwise.checkpoint.live import Picture
 from shardwise.checkpoint.tensors import torch_dtype
 from shardwise.formats.arrays import Array
-from shardwise.formats.contents import ABOUT, Contents
+from shardwise.formats.contents import Contents
 from shardwise.formats.errors import CheckpointError, some
 from shardwise.formats.values import Address, dotted, have_same_values
-from shardwise.parallel.structure import plain_name, unwrap
+from shardwise.parallel.structure import is_peft, plain_name, unwrap
 
 # Older files hold these buffers, which models now work out for themselves.
 _OUTDATED = r"rotary_emb\.inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
@@ -23,7 +23,7 @@ _OUTDATED = r"rotary_emb\.inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
 def follow_names(contents: Contents, model: nn.Module, picture: Picture) -> Contents:
     """Allow for wrappers, and as `from_pretrained` does for a base model's prefix and old keys."""
     own = {*picture.model_names, *picture.ties}
-    if contents.format != ABOUT:
+    if not contents.is_ours:
         model = unwrap(model)
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
         ignored = [_OUTDATED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
@@ -40,7 +40,7 @@ def follow_names(contents: Contents, model: nn.Module, picture: Picture) -> Cont
 
 def base_weights(model: nn.Module) -> set[str]:
     """Under PEFT, the frozen weights and buffers, which a checkpoint may leave as they are."""
-    if not getattr(unwrap(model), "peft_config", None):
+    if not is_peft(model):
         return set()
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {plain_name(model, n) for n, t in tensors if not (t.requires_grad or t.is_meta)}
@@ -51,7 +51,7 @@ def check_model(contents: Contents, picture: Picture, optional: Collection[str])
     unexpected = saved.keys() - own - picture.ties.keys()
     if missing := own - saved.keys() - set(optional):
         instead = f", and has {some(unexpected)}" if unexpected else ""
-        if unexpected and contents.format != ABOUT:
+        if unexpected and not contents.is_ours:
             instead += ". If those are the same weights, rename them, as from_pretrained does"
         raise CheckpointError(
             f"{contents.path} is of another model: it lacks {some(missing)}{instead}"

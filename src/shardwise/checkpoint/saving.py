@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.checkpoint.records import RecordWriter
 from shardwise.checkpoint.tensors import file_dtype
 from shardwise.formats.dcp import folder as files
-from shardwise.formats.dcp.manifest import Manifest
+from shardwise.formats.dcp.manifest import Manifest, spans_of
 from shardwise.formats.dcp.metadata import Entries, TensorEntry, encode_metadata
 from shardwise.formats.errors import CheckpointError, blaming
 from shardwise.formats.spans import Span
@@ -57,7 +56,7 @@ def save(
         return _write(folder / names[rank()], picture, own, values if rank() == 0 else {})
 
     def commit() -> None:
-        spans = [_spans(folder / name, part) for name, part in zip(names, records, strict=True)]
+        spans = [spans_of(folder / name, part) for name, part in zip(names, records, strict=True)]
         metadata = encode_metadata(_entries(assignments, values, picture.ties, spans))
         weights = {str(key[1]): t for key, t in picture.tensors.items() if key[0] == "model"}
         dtypes = (file_dtype(t.values.dtype).name for t in weights.values() if not t.may_differ)
@@ -107,13 +106,6 @@ def _write(
         file.flush()
         os.fsync(file.fileno())
     return writer.records
-
-
-def _spans(path: Path, records: Records) -> list[Span]:
-    offsets = accumulate((length for length, _ in records), initial=0)
-    return [
-        Span(path, offset, length) for offset, (length, _) in zip(offsets, records, strict=False)
-    ]
 
 
 def _entries(

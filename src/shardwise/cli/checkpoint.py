@@ -1,4 +1,4 @@
-"""The flags of `shardwise checkpoint`. None of its commands imports torch."""
+"""The flags of `shardwise checkpoint`."""
 
 import json
 from enum import StrEnum

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from shardwise.extras import require
+from shardwise.plan.optimizers import parse_value
 
 _UNSET = ("", "~", "null")
 _NOT_IN_A_FILE = {"config", "checkpoint"}
@@ -43,6 +44,9 @@ def read_defaults(context: typer.Context, path: Path | None) -> Path | None:
         if name in defaults:
             raise ValueError(f"{place}: {key.value} is there twice")
         if (text := _as_flag(node)) not in _UNSET:
+            text = (
+                str(Path(text).expanduser()) if text.startswith("~/") else text
+            )  # as a shell would
             try:
                 known[name].process_value(context, text)
             except typer.BadParameter as error:
@@ -54,5 +58,13 @@ def read_defaults(context: typer.Context, path: Path | None) -> Path | None:
 
 def _as_flag(node: Any) -> str:
     if node.id == "mapping":
-        return ",".join(f"{key.value}={_as_flag(value)}" for key, value in node.value)
-    return f"({','.join(map(_as_flag, node.value))},)" if node.id == "sequence" else str(node.value)
+        return ",".join(f"{key.value}={_as_python(value)}" for key, value in node.value)
+    return str(node.value) if node.id == "scalar" else _as_python(node)
+
+
+def _as_python(node: Any) -> str:
+    if node.id == "sequence":
+        return f"[{','.join(map(_as_python, node.value))}]"
+    if node.id == "mapping":
+        return f"{{{','.join(f'{k.value!r}:{_as_python(v)}' for k, v in node.value)}}}"
+    return repr(node.value if node.style else parse_value(node.value))

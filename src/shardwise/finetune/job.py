@@ -108,7 +108,11 @@ def _settle_deepspeed(
         own = config.zenflow_options(math.ceil(len(corpus.train) / options.batch_size))
         listed = f"{options.optimizer_args},select_interval={own['select_interval']}"
         options = replace(options, optimizer_args=listed)
-    is_split = config.offloaded_share < 1 and options.params is Tier.DEVICE != options.tier
+    is_split = (
+        config.offloaded_share < 1
+        and options.params is Tier.DEVICE
+        and options.tier is not Tier.DEVICE
+    )
     if is_split and options.device_budget is None:
         state = footprint.state[Precision.EXACT].total / (machine.ranks if options.stage else 1)
         options = replace(options, device_budget=str(int((1 - config.offloaded_share) * state)))

@@ -31,7 +31,7 @@ from shardwise.plan.optimizers import parse_arguments
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
 
 
-class Trainer:
+class Loop:
     """A job's model and optimizer. Every rank makes the same calls, and gets the same losses."""
 
     def __init__(self, job: Job, reporter: Reporter) -> None:

@@ -53,8 +53,9 @@ class Metrics:
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         self._file.write(json.dumps({"step": step, **values}) + "\n")
-        for name, value in values.items() if self._board else ():
-            self._board.add_scalar(name, value, step)  # type: ignore[union-attr]
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
 
     def plot(self, folder: Path) -> None:
         if self._charts:

@@ -11,6 +11,7 @@ from typing import Any
 from shardwise.finetune import checkpoints
 from shardwise.finetune.metrics import PLOT, left_by_a_run
 from shardwise.finetune.options import Options
+from shardwise.formats.safetensors_writer import WEIGHT_FILES
 from shardwise.parallel.ranks import on_first_rank, rank
 from shardwise.storage.sizes import format_bytes
 
@@ -21,9 +22,7 @@ _STAGING_PREFIX = ".unfinished-"
 _MARKS_OF_COMPLETION = ("config.json", SUMMARY_NAME)
 # Left behind by an earlier model, these would be loaded with the new one, or in its place.
 _MODEL_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
+    *WEIGHT_FILES,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",

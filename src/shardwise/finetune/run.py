@@ -14,7 +14,7 @@ from shardwise.finetune.checkpoints import checkpoint_path, tidy_checkpoints
 from shardwise.finetune.data.corpus import load_corpus, require_a_batch, source_of
 from shardwise.finetune.data.preview import decode, preview
 from shardwise.finetune.job import Job, prepare_job
-from shardwise.finetune.loop import Trainer
+from shardwise.finetune.loop import Loop
 from shardwise.finetune.metrics import Metrics
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import staged_output
@@ -76,7 +76,7 @@ def _join_ranks() -> None:
 class _Run:
     def __init__(self, job: Job, reporter: Reporter) -> None:
         self._job, self._reporter = job, reporter
-        self._trainer = Trainer(job, reporter)
+        self._loop = Loop(job, reporter)
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0
@@ -102,12 +102,12 @@ class _Run:
     def _begin(self) -> None:
         job = self._job
         if job.start:
-            self._trainer.load(job.start)
+            self._loop.load(job.start)
             self._history = history_from(job.start)
         history = self._history
         is_new = not (job.start and is_our_run(job.start))
         if is_new and job.corpus.held_out:
-            before = history.held_out_loss_before = self._trainer.held_out_loss()
+            before = history.held_out_loss_before = self._loop.held_out_loss()
             self._reporter.note("held-out", f"loss {before:.4f} before training")
         if is_new:
             history.sample_before = self._sample("before")
@@ -125,7 +125,7 @@ class _Run:
     def _train(self) -> None:
         history, options = self._history, self._job.options
         started = time.perf_counter() - history.train_seconds
-        for report in self._trainer.train(history.step):
+        for report in self._loop.train(history.step):
             history.train_losses.append(report.loss)
             history.train_seconds = time.perf_counter() - started
             self._reporter.step(report)
@@ -139,8 +139,8 @@ class _Run:
             if options.save_every and report.step % options.save_every == 0:
                 self._save_checkpoint()
             self._stop_if_asked()
-        self._trainer.optimizer.flush()
-        self._trainer.require_finite_weights()
+        self._loop.optimizer.flush()
+        self._loop.require_finite_weights()
 
     def _evaluate_again(self) -> float | None:
         before = self._history.held_out_loss_before
@@ -152,13 +152,13 @@ class _Run:
         return after
 
     def _evaluate(self) -> float:
-        loss = self._trainer.held_out_loss(after_batch=self._stop_if_asked)
+        loss = self._loop.held_out_loss(after_batch=self._stop_if_asked)
         if self._metrics:
             self._metrics.add(self._history.step, {"held_out_loss": loss})
         return loss
 
     def _sample(self, when: str) -> str | None:
-        job, model, tokenizer = self._job, self._trainer.model, self._job.pretrained.tokenizer
+        job, model, tokenizer = self._job, self._loop.model, self._job.pretrained.tokenizer
         if not (count := job.options.sample_tokens):
             return None
         prompt = sample_prompt(job)
@@ -175,13 +175,13 @@ class _Run:
                 raise Stopped(cause)
 
     def _save_checkpoint(self) -> None:
-        trainer, options, step = self._trainer, self._job.options, self._history.step
+        loop, options, step = self._loop, self._job.options, self._history.step
         if step == self._checkpointed_step:
             return
-        trainer.require_finite_weights()  # or --keep would trade a good checkpoint for a bad one
+        loop.require_finite_weights()  # or --keep would trade a good checkpoint for a bad one
         path = checkpoint_path(options.out, step)
         extra = on_first_rank(lambda: to_extra(self._job.recipe, self._history))  # Clocks differ.
-        sw.save(path, trainer.model, trainer.optimizer, extra)
+        sw.save(path, loop.model, loop.optimizer, extra)
         self._checkpointed_step = step
         on_first_rank(lambda: tidy_checkpoints(options.out, options.keep), OSError)
         self._reporter.note("saved", str(path))
@@ -198,13 +198,13 @@ class _Run:
     def _write_model(self, outcome: dict[str, Any]) -> None:
         job = self._job
         results = {
-            "state_bytes": self._trainer.optimizer.memory(),
+            "state_bytes": self._loop.optimizer.memory(),
             "peak_bytes": peak_memory(job.machine.device),
             **outcome,
             **asdict(self._history),
         }
         with staged_output(job.options, summarize(job) | results) as folder:
-            sw.export(folder, self._trainer.model)
+            sw.export(folder, self._loop.model)
             on_first_rank(lambda: job.pretrained.tokenizer.save_pretrained(folder), OSError)
             on_first_rank(lambda: self._metrics.plot(folder) if self._metrics else None, OSError)
         self._reporter.note("saved", str(job.options.out))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.formats.arrays import Array, in_memory
+from shardwise.formats.dcp.manifest import FORMAT
 from shardwise.formats.dtypes import DTYPES, Dtype
 from shardwise.formats.errors import CheckpointError
 from shardwise.formats.spans import Seal
@@ -60,6 +61,10 @@ class Contents:
     notes: list[str] = field(default_factory=list)  # what was assumed, for the user to know
 
     @property
+    def is_ours(self) -> bool:
+        return self.format == FORMAT
+
+    @property
     def step(self) -> int | None:
         steps = [as_number(entry["step"]) for entry in self.state.values() if "step" in entry]
         return max((int(step) for step in steps if is_count(step)), default=None)
@@ -98,7 +103,7 @@ class Contents:
 
     def without_wrappers(self, own: Collection[str] = ()) -> "Contents":
         """Less the prefixes of DDP and the like, unless the model's `own` names have them."""
-        return self if self.format == ABOUT else self.renamed(unwrapper(self.weights(), own))
+        return self if self.is_ours else self.renamed(unwrapper(self.weights(), own))
 
     def about(self) -> dict[str, Any]:
         return {

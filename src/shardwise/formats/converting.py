@@ -80,7 +80,8 @@ def convert(
         contents.notes.insert(0, f"the source is {contents.path}")
     files = {seal.span.file for seal in contents.seals} | set(contents.side_files.values())
     check_destination(destination, files | ({Path(config)} if config else set()), force=force)
-    if contents.unreadable and to != "hf" and not (to == "safetensors" == contents.format):
+    loses_nothing = to == "hf" or (to == "safetensors" and contents.format == to)
+    if contents.unreadable and not loses_nothing:
         contents.require_optimizer()
     contents = contents if to == "dcp" else portable(contents)
     contents = contents if to == "deepspeed" else contents.without_wrappers()
@@ -101,10 +102,8 @@ def convert(
         else:
             write = {"dcp": write_dcp, "torch": _write_torch, "safetensors": write_safetensors}[to]
             notes = write(contents, path, progress)
-        for name, file in contents.side_files.items() if path.is_dir() else ():
-            if not (path / name).exists() and (to == "deepspeed" or name != adapters.WEIGHTS):
-                with blaming(f"cannot copy {file}"):
-                    shutil.copyfile(file, path / name)
+        if to != "torch":
+            _copy_side_files(contents, path, with_adapter=to == "deepspeed")
     return contents.notes + notes
 
 
@@ -145,6 +144,13 @@ def _choose_model_files(contents: Contents, config: Path | None) -> None:
         contents.side_files[CONFIG] = config
     own = contents.side_files
     contents.side_files = {n: file for n, file in own.items() if not n.endswith(_OF_THE_RUN)}
+
+
+def _copy_side_files(contents: Contents, folder: Path, *, with_adapter: bool) -> None:
+    for name, file in contents.side_files.items():
+        if not (folder / name).exists() and (with_adapter or name != adapters.WEIGHTS):
+            with blaming(f"cannot copy {file}"):
+                shutil.copyfile(file, folder / name)
 
 
 def _write_torch(contents: Contents, file: Path, progress: Progress | None) -> list[str]:

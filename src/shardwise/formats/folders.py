@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.formats import adapters, safetensors_reader
 from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.dcp.manifest import MANIFEST
 from shardwise.formats.dcp.reader import Stored
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming
 from shardwise.formats.merging import merge
@@ -34,7 +35,7 @@ _WEIGHTS = (
 _OPTIMIZERS = ("optimizer_0", "optimizer.bin", "optimizer.pt", "optimizer_0_rank*.bin")
 _SECOND_PARTS = ("optimizer_1*", "model_1.safetensors", "pytorch_model_1.bin", "*_fsdp_1*")
 _SCHEDULERS = (SCHEDULER, "scheduler.bin")
-# Copied as they are, and never opened.
+# Copied byte for byte, and never run.
 _SIDE_FILES = (
     *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"),
     *("training_args.bin", "rng_state*.pth", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
@@ -80,7 +81,7 @@ def read_folder(folder: Path, hints: Hints) -> Contents:
 def add_side_files(contents: Contents, folder: Path) -> None:
     """Trainer's scheduler and progress also go in `extra`, which every format has."""
     for file in sorted({file for pattern in _SIDE_FILES for file in folder.glob(pattern)}):
-        is_own = file.name == "manifest.json" or file.name.endswith(".index.json")
+        is_own = file.name == MANIFEST or file.name.endswith(".index.json")
         # Links are how the Hub's cache holds files, and otherwise could smuggle any file out.
         target = file.resolve()
         if not (target.is_relative_to(folder.resolve()) or target.parent.name == "blobs"):

@@ -7,6 +7,7 @@ from typing import Any
 from shardwise.formats.contents import Contents
 from shardwise.formats.errors import CheckpointError, some
 from shardwise.formats.values import first_difference
+from shardwise.optim.options import TORCH_ADAMW
 
 Group = dict[str, Any]
 
@@ -32,10 +33,7 @@ def meaningful_options(group: Mapping[str, Any]) -> Group:
 
 def for_torch(group: Group) -> Group:
     """Adam's options, with those that torch's AdamW looks for in a distributed checkpoint."""
-    if "betas" not in group:
-        return group
-    switches = dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
-    return {**switches, "foreach": None, "fused": None, "decoupled_weight_decay": True, **group}
+    return {**TORCH_ADAMW, **group} if "betas" in group else group
 
 
 def group_by_options(options: Mapping[str, Group]) -> list[Group]:

@@ -33,7 +33,7 @@ def open_checkpoint(path: Path, hints: Hints = _NO_HINTS) -> Contents:
 def is_checkpoint(folder: Path) -> bool:
     return bool(latest_tag(folder)) or any(
         test(folder)
-        for test in (is_dcp, _has_ours_inside, is_tag_folder, _has_named_tag, folders.has_weights)
+        for test in (is_dcp, _has_ours_inside, is_tag_folder, _named_tag, folders.has_weights)
     )
 
 
@@ -62,7 +62,7 @@ def _open_folder(folder: Path, hints: Hints) -> Contents:
         contents = read_deepspeed(folder, hints)
         if (folder.parent / folders.TRAINER_STATE).exists():
             home = folder.parent
-    elif tag := latest_tag(folder) or _has_named_tag(folder):
+    elif tag := latest_tag(folder) or _named_tag(folder):
         if not tag.is_dir():
             raise MissingFilesError([tag], format="deepspeed")
         contents = read_deepspeed(tag, hints)
@@ -93,7 +93,7 @@ def _has_ours_inside(folder: Path) -> bool:
     return (folder / folders.SCHEDULER).exists() and is_dcp(folder / folders.OURS_IN_TRAINER)
 
 
-def _has_named_tag(folder: Path) -> Path | None:
+def _named_tag(folder: Path) -> Path | None:
     """Without `latest`: Accelerate's tag, or the only one beside Trainer's files."""
     names = [ACCELERATE_TAG, *(["global_step*"] * (folder / folders.TRAINER_STATE).exists())]
     return next((tag for name in names for tag in folder.glob(name) if is_tag_folder(tag)), None)

@@ -33,7 +33,7 @@ _FIRST_MEMO = 256
 class Pickler:
     """After `dumps`, `arrays` has the storages in order, and `flattened` the records' names."""
 
-    def __init__(self, trusted: Collection[str] = PLAIN_DATA) -> None:
+    def __init__(self, trusted: Collection[str]) -> None:
         self._trusted = trusted
         self._out = bytearray()
         self._memo: dict[int, tuple[int, Any]] = {}

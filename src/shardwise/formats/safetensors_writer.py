@@ -20,6 +20,8 @@ INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
 #: Beside files with our keys: steps, groups, ties and all else that is not a weight or a moment.
 REST = "rest.pt"
+#: Left by an earlier model, these would be loaded in the place of new weights.
+WEIGHT_FILES = (INDEX, "model.safetensors", "model-*-of-*.safetensors")
 #: Tensors fill one file after another, up to this size.
 FILE_BYTES = 5 * 10**9
 
@@ -109,8 +111,8 @@ def write_hf(
             raise CheckpointError(f"model.{name} is not a tensor, so safetensors cannot hold it")
         is_retied = name in contents.ties and name.endswith("lm_head.weight")
         if not (is_retied and config and config.get("tie_word_embeddings", True)):
-            keeps_type = dtype is None or name in (contents.buffers or ())
-            arrays[name] = value if keeps_type else value.cast(dtype or FLOAT32)
+            is_buffer = name in (contents.buffers or ())
+            arrays[name] = value if dtype is None or is_buffer else value.cast(dtype)
     files = _files(folder, arrays)
     if config is not None and dtype is not None:
         config.pop("torch_dtype", None)

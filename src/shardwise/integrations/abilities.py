@@ -3,9 +3,8 @@
 from typing import Any
 
 from shardwise.optim.base import Optimizer
-from shardwise.optim.sam import SAM, without_sam
+from shardwise.optim.sam import SAM, settings_of
 from shardwise.optim.zeroflow import ZeroFlow
-from shardwise.schedule.settings import Settings
 
 
 def ours_inside(optimizer: Any) -> Optimizer | SAM | None:
@@ -17,14 +16,6 @@ def ours_inside(optimizer: Any) -> Optimizer | SAM | None:
 
 def needs_closure(optimizer: Optimizer | SAM) -> bool:
     return isinstance(optimizer, SAM | ZeroFlow)
-
-
-def settings_of(optimizer: Optimizer | SAM) -> Settings:
-    base = without_sam(optimizer)
-    settings: Settings = (
-        base.update_scheduler.settings if isinstance(base, Optimizer) else Settings()
-    )
-    return settings
 
 
 def refuse_loss_scaling(optimizer: Optimizer | SAM) -> None:

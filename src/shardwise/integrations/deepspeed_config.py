@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from shardwise.formats.json_objects import without_repeats
 from shardwise.integrations.deepspeed_keys import Section
 from shardwise.integrations.deepspeed_schedule import Curve
-
-Tier = Literal["device", "cpu", "disk"]
+from shardwise.storage.policy import Tier
 
 _TIERS = {"none": "device", "cpu": "cpu", "nvme": "disk"}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "bfp16": "bfloat16", "fp16": "float16"}
@@ -39,6 +39,7 @@ class Config:
     batch_size: int | None = None
     micro_batch_size: int | None = None
     accumulation_steps: int | None = None
+    is_open: bool = False  # Both are "auto", where two absent keys would mean no accumulation.
 
     has_optimizer: bool = False
     lr: float | None = None
@@ -71,6 +72,8 @@ class Config:
     def batch_sizes(self, ranks: int) -> tuple[int | None, int | None]:
         """The micro-batch, and how many make a step, as far as they follow."""
         total, micro, count = self.batch_size, self.micro_batch_size, self.accumulation_steps
+        if total and not (micro or count) and self.is_open:
+            return None, None
         if total and not micro:
             micro = total // (ranks * (count or 1))
         if total and micro and not count:
@@ -87,7 +90,7 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
     name = "the DeepSpeed config" if isinstance(source, Mapping) else os.fspath(source)
     try:
         if not isinstance(source, Mapping):
-            source = json.loads(Path(source).read_bytes(), object_pairs_hook=_without_repeats)
+            source = json.loads(Path(source).read_bytes(), object_pairs_hook=without_repeats)
         return _read(Section("", source))
     except json.JSONDecodeError as error:
         raise ValueError(f"{name}, line {error.lineno}: malformed JSON ({error.msg})") from None
@@ -95,15 +98,11 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"{repeated[0]} is there twice")
-    return dict(pairs)
-
-
 def _read(top: Section) -> Config:
+    both = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    is_open = all(map(top.is_auto, both))
     config = Config(
+        is_open=is_open,
         batch_size=top.take("train_batch_size", int),
         micro_batch_size=top.take("train_micro_batch_size_per_gpu", int),
         accumulation_steps=top.take("gradient_accumulation_steps", int),
@@ -117,7 +116,13 @@ def _read(top: Section) -> Config:
         _read_optimizer(top.section("optimizer"), config)
     if top.has("scheduler"):
         config.curve = _read_scheduler(top.section("scheduler"))
-    if config.grad_dtype == "float32" != config.dtype and not config.offloads_gradients:
+        if config.lr is not None and config.peak_lr != config.lr:
+            config.notes.append(f"the rate peaks at the scheduler's {config.peak_lr}, not at lr")
+    if (
+        config.grad_dtype == "float32"
+        and config.dtype != "float32"
+        and not config.offloads_gradients
+    ):
         raise ValueError(
             "data_types.grad_accum_dtype fp32 changes the maths, and shardwise has it only with "
             "offload_optimizer at stage 2 or 3"
@@ -153,7 +158,9 @@ def _read_zero(top: Section, config: Config) -> None:
     config.tier, config.path = _read_place(state, zero.take("cpu_offload", bool))
     is_old = [zero.take(key, bool) for key in ("cpu_offload_param", "cpu_offload_params")]
     config.params, config.params_path = _read_place(zero.section("offload_param"), any(is_old))
-    config.offloaded_share = min(1.0, ratio if (ratio := state.take("ratio", float)) else 1.0)
+    config.offloaded_share = (
+        1.0 if (ratio := state.take("ratio", float)) is None else min(1.0, ratio)
+    )
     has_reflow = zero.take("reflow", dict) is not None
     config.overlaps = bool(state.take("super_offload", bool)) or has_reflow
     if zero.has("zenflow"):

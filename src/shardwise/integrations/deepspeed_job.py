@@ -1,5 +1,6 @@
 """`from_deepspeed_config`: the job that `deepspeed.initialize` would set up."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from shardwise.parallel.engines import shard
 from shardwise.storage.policy import Storage
 
 # For "auto": the defaults of TrainingArguments, which usually fills it in.
-_AUTO = {
+_AUTO: dict[str, Any] = {
     "lr": 5e-5,
     "betas": (0.9, 0.999),
     "eps": 1e-8,
@@ -85,6 +86,9 @@ def from_deepspeed_config(
         for key in ("micro_batch_size", "accumulation_steps")
     }
     micro, count = replace(own, **sizes).batch_sizes(ranks)
+    if own.batch_size and micro is None:
+        micro = math.gcd(own.batch_size // ranks, _AUTO["micro_batch_size"])
+        micro, count = replace(own, micro_batch_size=micro).batch_sizes(ranks)
     micro, count = settle("micro_batch_size", micro), settle("accumulation_steps", count)
     options = {name: settle(name, getattr(own, name)) for name in ("betas", "eps", "weight_decay")}
     options["lr"] = settle("lr", own.peak_lr)

@@ -83,6 +83,9 @@ class Section:
     def has(self, key: str) -> bool:
         return self._keys.get(key) is not None
 
+    def is_auto(self, key: str) -> bool:
+        return self._keys.get(key) == "auto"
+
     def take(self, key: str, kind: type, default: Any = None) -> Any:
         """None for "auto"; `default` if the key is absent."""
         self._asked.add(key)
@@ -139,5 +142,6 @@ class Section:
 
 def _is_on(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return bool(value) and value.get("enabled", True) not in (False, "auto")
+        switch = value.get("enabled", value.get("autotp_size", True))
+        return bool(value) and _is_on(switch)
     return value is True or value not in (None, 0, 1, "auto")

@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from shardwise.integrations.abilities import ours_inside, refuse_loss_scaling, settings_of
+from shardwise.integrations.abilities import ours_inside, refuse_loss_scaling
 from shardwise.optim.base import Optimizer
-from shardwise.optim.sam import SAM, without_sam
+from shardwise.optim.sam import SAM, settings_of, without_sam
 from shardwise.optim.zeroflow import ZeroFlow
 
 

@@ -13,13 +13,12 @@ from shardwise.integrations.abilities import (
     needs_closure,
     ours_inside,
     refuse_loss_scaling,
-    settings_of,
 )
 from shardwise.integrations.trainer_checkpoints import CheckpointMethods
 from shardwise.integrations.trainer_optimizer import build_optimizer, check_choice
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
-from shardwise.optim.sam import without_sam
+from shardwise.optim.sam import settings_of, without_sam
 from shardwise.optim.zeroflow import ZeroFlow
 from shardwise.parallel.ddp import forward_only
 from shardwise.parallel.engines import shard
@@ -51,6 +50,10 @@ class TrainerMixin(CheckpointMethods):
         super().__init__(*args, **kwargs)
         if self.optimizer is not None and optimizer_cls_and_kwargs:
             raise ValueError("pass optimizers or optimizer_cls_and_kwargs, not both")
+        if isinstance(self.model, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "Trainer adds DDP itself: give it a plain model, or one of stage 2 or 3"
+            )
         if self.is_deepspeed_enabled:
             raise ValueError("this Trainer takes DeepSpeed's place: remove deepspeed from its args")
         if self.args.n_gpu > 1 and not self.is_model_parallel:
@@ -68,6 +71,9 @@ class TrainerMixin(CheckpointMethods):
             shard(self.model)
         if sharded_parameters(self.model) and not self.is_fsdp_enabled:
             self._prepare_without_wrapping()
+        elif self.args.world_size > 1 and self.model_wrapped is self.model:
+            # After an evaluation Accelerate takes the model for prepared, and would add no DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         if self.optimizer is None:
             decayed = set(self.get_decay_parameter_names(self.model))
             self.optimizer = build_optimizer(*self._choice, self.model, self.args, decayed)
@@ -86,6 +92,8 @@ class TrainerMixin(CheckpointMethods):
         self, model: nn.Module, inputs: Inputs, num_items_in_batch: Any = None
     ) -> Tensor:
         ours, is_last = self._ours, self.accelerator.sync_gradients
+        if model is self.model and self.args.world_size > 1 and not sharded_parameters(model):
+            raise RuntimeError("Accelerate has neither wrapped nor sharded the model of this rank")
         if not needs_closure(ours):
             with nullcontext() if is_last else ours.accumulate():
                 loss: Tensor = super().training_step(model, inputs, num_items_in_batch)

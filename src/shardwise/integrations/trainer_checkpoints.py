@@ -16,7 +16,7 @@ from shardwise.formats.deepspeed.files import latest_tag
 from shardwise.formats.folders import OURS_IN_TRAINER, SCHEDULER, has_optimizer
 from shardwise.integrations.abilities import ours_inside
 from shardwise.parallel.internals import sharded_parameters
-from shardwise.parallel.structure import unwrap
+from shardwise.parallel.structure import is_peft
 
 if TYPE_CHECKING:
     Base = Any
@@ -32,7 +32,7 @@ class CheckpointMethods(Base):  # type: ignore[misc]
             super().save_model(output_dir, _internal_call)
             return
         folder = Path(output_dir or self.args.output_dir)
-        if _is_peft(self.model):
+        if is_peft(self.model):
             with _without_frozen(self.model):
                 weights = full_state_dict(self.model).get("model", {})
             self._save(str(folder), state_dict=weights)
@@ -83,14 +83,10 @@ def _has_state(checkpoint: str) -> bool:
     return (folder / OURS_IN_TRAINER).is_dir() or bool(latest_tag(folder)) or has_optimizer(folder)
 
 
-def _is_peft(model: nn.Module) -> bool:
-    return bool(getattr(unwrap(model), "peft_config", None))
-
-
 @contextmanager
 def _without_frozen(model: nn.Module) -> Iterator[None]:
     """Under PEFT, the frozen base model is no part of a checkpoint."""
-    if not _is_peft(model):
+    if not is_peft(model):
         yield
         return
 

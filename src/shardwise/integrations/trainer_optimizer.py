@@ -8,10 +8,10 @@ from torch import nn
 
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
+from shardwise.optim.options import OF_SAM
 from shardwise.optim.sam import SAM
 from shardwise.optim.zeroflow import ZeroFlow
 
-_OF_SAM = ("rho", "adaptive")
 # TrainingArguments has these, so a second value could only disagree.
 _ARGUMENTS = {
     "lr": "learning_rate",
@@ -34,7 +34,7 @@ def build_optimizer(
     """With Trainer's two groups, so that checkpoints move between the two."""
     own = dict(keywords)
     if kind is SAM:
-        of_sam = {key: own.pop(key) for key in _OF_SAM if key in own}
+        of_sam = {key: own.pop(key) for key in OF_SAM if key in own}
         base = build_optimizer(own.pop("base_optimizer", AdamW), own, model, args, decayed)
         return SAM(base, model=model, **of_sam)
     for keyword, argument in _ARGUMENTS.items():

@@ -1,4 +1,7 @@
-"""Element-wise maths on flat tensors: Numba on the CPU, Triton on a GPU, one signature."""
+"""Element-wise maths on flat tensors: Numba on the CPU, Triton on a GPU, one signature.
+
+Also what they run on, and the matrix products and SVD of the low-rank optimizers.
+"""
 
 import warnings
 from functools import cache

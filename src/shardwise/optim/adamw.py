@@ -1,7 +1,6 @@
 """AdamW (Loshchilov and Hutter, 2019: arXiv 1711.05101)."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Unpack
 
 import torch
@@ -13,6 +12,7 @@ from shardwise.kernels import AdamWBatch, AdamWCoefficients, CompactAdamWBatch
 from shardwise.kernels.noise import noise_seed
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_number
+from shardwise.optim.options import TORCH_ADAMW
 from shardwise.schedule.rule import Chunk, Options, Rule, State, Update, coded_names
 
 ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay")
@@ -23,10 +23,7 @@ class AdamWRule(Rule):
         "exp_avg": State(torch.float32, codes=torch.int8),
         "exp_avg_sq": State(torch.float32, codes=torch.uint8),
     }
-    torch_options: Options = MappingProxyType(
-        dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
-        | {"foreach": None, "fused": None, "decoupled_weight_decay": True}
-    )
+    torch_options: Options = TORCH_ADAMW
 
     def check(self, options: Options) -> None:
         for name in ("lr", "eps", "weight_decay"):

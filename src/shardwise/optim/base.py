@@ -194,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         excuse_failures(map(id, param_group["params"]))
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, the tensors alias the live state, on its tier; only `step` is a copy."""
+        """As in torch, moments alias the live state, on its tier. Steps and memos are copies."""
         if self.update_scheduler.slots:
             self.bind()
         self.update_scheduler.require_whole_step()

@@ -211,7 +211,7 @@ def _ascent_settings(base: object, storage: Storage | None) -> Settings:
         raise TypeError(
             f"SAM needs an optimizer that steps on gradients, not {type(base).__name__}"
         )
-    settings = base.update_scheduler.settings if isinstance(base, Optimizer) else Settings()
+    settings = settings_of(base)
     if settings.overlap == "backward":
         raise ValueError(
             "SAM cannot take a base optimizer with overlap='backward', which would update the "
@@ -226,3 +226,9 @@ def _ascent_settings(base: object, storage: Storage | None) -> Settings:
 
 def without_sam(optimizer: "Optimizer | SAM | None") -> Any:
     return optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
+
+
+def settings_of(optimizer: torch.optim.Optimizer) -> Settings:
+    """Of SAM's base; and for one of torch's, the defaults."""
+    base = optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
+    return base.update_scheduler.settings if isinstance(base, Optimizer) else Settings()

@@ -145,12 +145,8 @@ class ZeroFlow(Optimizer):
             keeps_extension=keeps_extension(rounding),
             sparsity=gradient_sparsity,
         )
-        self.method, self.q, self.zo_eps, self.perturbation_mode = (
-            method,
-            q,
-            zo_eps,
-            perturbation_mode,
-        )
+        self.method, self.q = method, q
+        self.zo_eps, self.perturbation_mode = zo_eps, perturbation_mode
         defaults = {
             "lr": lr,
             "betas": betas,

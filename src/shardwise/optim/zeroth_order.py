@@ -81,7 +81,7 @@ def descend(
     return target
 
 
-def estimate(like: Tensor, update: Update, origin: int = 0) -> Tensor:
+def estimate(like: Tensor, update: Update, origin: int) -> Tensor:
     """The estimated gradient, in fp32."""
     grad = torch.zeros(like.shape, dtype=torch.float32, device=like.device)
     moves = [along(grad, grad, update, *each, origin) for each in enumerate(update.plan)]

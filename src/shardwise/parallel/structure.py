@@ -24,6 +24,10 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
+def is_peft(model: nn.Module) -> bool:
+    return bool(getattr(unwrap(model), "peft_config", None))
+
+
 def plain_name(model: nn.Module, name: str) -> str:
     """A dotted name in `model`, less what wrappers added. A child that is merely called "module"
     keeps its name."""

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Overlap, Tier
-from shardwise.schedule.slots import CHUNK_BYTES
+from shardwise.schedule.homes import DISK_RING_CHUNKS, RING_CHUNKS
+from shardwise.schedule.slots import CHUNK_BYTES, chunk_bytes
 
 #: How many logits the loss holds at one time.
 LOSS_CHUNK_LOGITS = 1 << 23
 
 _MIB = 1 << 20
-_DEVICE_RING = 512 * _MIB
-_DISK_RING = 192 * _MIB
+_DEVICE_RING = RING_CHUNKS * chunk_bytes("cpu")
+_DISK_RING = DISK_RING_CHUNKS * chunk_bytes("disk")
 # A logit in the model's type, in fp32, and its gradient in both.
 _BYTES_PER_LOGIT = 12
 # Python, torch, transformers, a tokenizer and the compiled kernels.
@@ -113,7 +114,7 @@ def _weights(work: Workload, placement: Placement) -> Counter[Tier]:
 def _gradients(work: Workload, placement: Placement) -> Counter[Tier]:
     home = Tier.CPU if placement.offload_grads else placement.params
     held = shard_bytes(work, placement) * work.request.algorithm.has_backward
-    is_layerwise = placement.overlap is Overlap.BACKWARD and home is placement.tier is Tier.DEVICE
+    is_layerwise = placement.overlap is Overlap.BACKWARD and {home, placement.tier} == {Tier.DEVICE}
     if is_layerwise and placement.stage is None and work.passes(placement.micro_batch_size) == 1:
         held = min(held, work.footprint.block + work.footprint.embedding)
     return Counter({home: held})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import shardwise as sw
+from shardwise.optim.options import OF_SAM
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _SET_BY_FLAGS = {"lr", "weight_decay", "max_grad_norm", "overlap", "offload_grads"}
 _SET_BY_US = {"params", "model", "storage"}
-_OF_SAM = ("rho", "adaptive")
 _ASSUMED_AUTO_INTERVAL = 2
 
 
@@ -78,11 +78,15 @@ def parse_arguments(text: str | None) -> dict[str, Any]:
             raise ValueError(f"--optimizer-args cannot set {name}: pass --{name.replace('_', '-')}")
         if name in _SET_BY_US:
             raise ValueError(f"--optimizer-args cannot set {name}")
-        try:
-            arguments[name] = ast.literal_eval(value)
-        except (SyntaxError, ValueError):
-            arguments[name] = {"true": True, "false": False, "none": None}.get(value.lower(), value)
+        arguments[name] = parse_value(value)
     return arguments
+
+
+def parse_value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)
 
 
 def build_named(
@@ -101,7 +105,7 @@ def build_named(
     algorithm, keywords = OPTIMIZERS[name], keywords | parse_arguments(arguments)
     build: Callable[..., Optimizer] = getattr(sw, algorithm.class_name)
     if algorithm.wraps_adamw:
-        own = {key: keywords.pop(key) for key in _OF_SAM if key in keywords}
+        own = {key: keywords.pop(key) for key in OF_SAM if key in keywords}
         return build(sw.AdamW(groups, model=model, **keywords), model=model, **own)
     if not algorithm.has_backward:
         keywords.pop("max_grad_norm", None)

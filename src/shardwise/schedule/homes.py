@@ -14,9 +14,9 @@ from shardwise.storage.policy import Storage, Tier
 from shardwise.storage.scratch import ScratchFolder
 
 # One chunk going up, one being updated, one going down, and one to cover the dispatcher's latency.
-_RING_CHUNKS = 4
+RING_CHUNKS = 4
 # The host's ring also has one being read, and one being written.
-_DISK_RING_CHUNKS = 6
+DISK_RING_CHUNKS = 6
 
 
 class Homes:
@@ -60,6 +60,6 @@ def ring_bytes(pipeline: Pipeline, bound: Sequence[Slot]) -> tuple[int, int]:
         if slot.grad_sum or any(p.far for p in (*slot.pieces, *slot.core_pieces))
     ]
     return (
-        size(moved, _RING_CHUNKS) if pipeline.engine.is_accelerator else 0,
-        size([slot for slot in moved if slot.tier == "disk"], _DISK_RING_CHUNKS),
+        size(moved, RING_CHUNKS) if pipeline.engine.is_accelerator else 0,
+        size([slot for slot in moved if slot.tier == "disk"], DISK_RING_CHUNKS),
     )

@@ -4,8 +4,8 @@ An update has two parts. The rule *prepares* what holds for all of a parameter's
 scheduler for whatever takes other ranks (see `asks`). Then it *applies* the update to runs of rows.
 
 *State* has values for each weight, and is sharded with them. A *memo* is what little belongs to a
-parameter as a whole, such as counters, and every rank has all of it. A memo is never changed: a
-step makes a new one, which counts only if the step does.
+parameter as a whole, such as counters, and every rank has all of it but for `sharded_memo`. A memo
+is never changed: a step makes a new one, which counts only if the step does.
 """
 
 from abc import ABC, abstractmethod

@@ -222,7 +222,7 @@ class Slot:
                 state[name].zero_()
 
     def portable_state(self) -> dict[str, Tensor]:
-        """The same, with each int16 as two bytes: neither gloo nor NCCL can send that type."""
+        """`state`, with each int16 as two bytes: neither gloo nor NCCL can send that type."""
         return {
             name: tensor.unsqueeze(-1).view(torch.uint8) if tensor.dtype == torch.int16 else tensor
             for name, tensor in self.state().items()

@@ -41,10 +41,8 @@ class Substitutes:
         self._replaced_by: dict[nn.Module, list[_Use]] = {}
         self.unseen = set(param_ids)  # that no module has run on
 
-        blocks, shards = (
-            set(find_blocks(model) or _sequence_elements(model)),
-            shards_behind_gathered(model),
-        )
+        blocks = set(find_blocks(model) or _sequence_elements(model))
+        shards = shards_behind_gathered(model)
 
         def survey(module: nn.Module) -> dict[_Use, int]:
             own = {n: id(shards.get(id(p), p)) for n, p in parameters_by_name(module).items()}

@@ -114,10 +114,8 @@ def _build(folder: Path, examples: Examples, tokenizer: PreTrainedTokenizerBase)
                 if is_last:
                     ends.write(np.int64(totals.tokens).tobytes())
                     totals.examples += 1
-                    totals.longest, start = (
-                        max(totals.longest, totals.tokens - start),
-                        totals.tokens,
-                    )
+                    totals.longest = max(totals.longest, totals.tokens - start)
+                    start = totals.tokens
             for file in (tokens, ends):
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """A conversation as the model's template writes it, and where the answers are in that text."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+# For templates that give the date: with the real one, tomorrow's tokens would not resume a run.
+_TODAY = date(2025, 1, 1)
 _STAND_IN = "\ue000answer\ue001"
 
 
@@ -64,11 +67,21 @@ class Renderer:
         spans = [
             self._by_prefixes(chat, i, text) or self._by_stand_in(chat, i, text) for i in answers
         ]
+        for index, (start, end) in zip(answers, spans, strict=True):
+            _require_written(chat.messages[index], text, start, end, is_last=index == answers[-1])
+        spans = [self._with_closing(text, *span) for span in spans]
         start, end = spans[-1]
         if not self._special.search(text, start, end):
             text = text[:end] + str(self._tokenizer.eos_token)
             spans[-1] = start, len(text)
         return text[: spans[-1][1]], spans
+
+    def _with_closing(self, text: str, start: int, end: int) -> tuple[int, int]:
+        """In some templates, the token that opens the next turn is what ends this one."""
+        following = (
+            None if self._special.search(text, start, end) else self._special.match(text, end)
+        )
+        return start, following.end() if following else end
 
     def _by_prefixes(self, chat: Chat, index: int, text: str) -> tuple[int, int] | None:
         """Most templates only ever add to what earlier turns gave."""
@@ -103,8 +116,24 @@ class Renderer:
         tokenizer: Any = self._tokenizer
         try:
             text: str = tokenizer.apply_chat_template(
-                messages, tools=chat.tools, tokenize=False, add_generation_prompt=prompting
+                messages,
+                tools=chat.tools,
+                tokenize=False,
+                add_generation_prompt=prompting,
+                strftime_now=_TODAY.strftime,
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from None
         return text
+
+
+def _require_written(turn: Message, text: str, start: int, end: int, *, is_last: bool) -> None:
+    """Templates leave out the reasoning of earlier turns on purpose, and may change spaces."""
+    calls = [call.get("function", call).get("name") or "" for call in turn.get("tool_calls") or ()]
+    if not all(name in text[start:end] for name in calls):
+        lost = "a tool call"
+    elif is_last and "".join(turn["content"].split()) not in "".join(text[:end].split()):
+        lost = "part of the answer"
+    else:
+        return
+    raise ValueError(f"the chat template leaves out {lost}: pass a --chat-template that keeps it")

@@ -87,11 +87,8 @@ def _split(store: Store, seq_len: int, options: Options) -> tuple[Rows, Rows]:
             return min(math.ceil(count * _DEFAULT_HELD_OUT_SHARE), most)
         return math.ceil(count * options.held_out)
 
-    totals, joined, shares = (
-        store.totals,
-        options.packing is Packing.JOINED,
-        options.packing is not Packing.NONE,
-    )
+    totals = store.totals
+    joined, shares = options.packing is Packing.JOINED, options.packing is not Packing.NONE
     if totals.layout != "text":
         if joined:
             raise ValueError(

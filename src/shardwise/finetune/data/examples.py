@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from shardwise.finetune.data.text import LONE_SURROGATE
 Fields = Mapping[str, Any]
 Message = dict[str, Any]
 
+_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*$""", re.DOTALL)
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool", "developer")},
     "human": "user",
@@ -104,7 +106,7 @@ def _instruction(question: str, answer: str) -> Callable[[Fields], Chat]:
         ]
         parts = [part for part in (_string(fields, question), *more) if part.strip()]
         pairs = [*_listed(fields, "history"), ["\n\n".join(parts), _string(fields, answer)]]
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise ValueError('"history" must be a list of [instruction, answer] pairs')
         turns = [
             _message({"role": role, "content": content})
@@ -117,14 +119,24 @@ def _instruction(question: str, answer: str) -> Callable[[Fields], Chat]:
     return build
 
 
+def _holds_turns(value: Any) -> bool:
+    return bool(_TURNS.match(value)) if isinstance(value, str) else isinstance(value, list)
+
+
 def _completion(fields: Fields) -> Example:
-    if not isinstance(fields["prompt"], list):
+    if not all(_holds_turns(fields[key]) for key in ("prompt", "completion")):
         return Completion(_string(fields, "prompt"), _string(fields, "completion"))
     prompt, answer = (list(map(_message, _listed(fields, key))) for key in ("prompt", "completion"))
     return Chat(prompt + answer, _listed(fields, "tools") or None, len(prompt))
 
 
-_PAIRS = ("instruction output", "instruction response", "question answer", "prompt response")
+_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("prompt", "response"),
+    ("input", "output"),
+)
 #: The first that fits wins.
 LAYOUTS = (
     Layout("messages", ("messages",), _conversation("messages")),
@@ -135,7 +147,7 @@ LAYOUTS = (
     Layout("prompt/completion", ("prompt", "completion"), _completion),
     *(
         Layout("Alpaca" if "instruction" in pair else "/".join(pair), pair, _instruction(*pair))
-        for pair in map(tuple, map(str.split, (*_PAIRS, "input output")))
+        for pair in _PAIRS
     ),
     Layout("text", ("text",), lambda fields: _string(fields, "text")),
 )
@@ -148,17 +160,23 @@ class Examples:
     def __init__(self, source: Source, columns: str | None = None) -> None:
         self.source, self.columns = source, _parse_columns(columns)
         self.layout: Layout | None = None
-        chosen = [layout for layout in LAYOUTS if self.columns.keys() & set(layout.needs)]
-        self._layouts = chosen or LAYOUTS
+        telling = self.columns.keys() - set(_OPTIONAL)
+        self._layouts = [each for each in LAYOUTS if telling & set(each.needs)] or LAYOUTS
 
     def __iter__(self) -> Iterator[tuple[str, Example]]:
         """Each with its place in the file."""
+        first = None
         for place, saved in self.source.records(lambda names: bool(self._find(names))):
             try:
-                fields = self._renamed(saved)
+                fields, first = self._renamed(saved), first or saved.keys()
                 self.layout = layout = self.layout or self._find(list(saved)) or _refuse(saved)
                 if lacking := [name for name in layout.needs if name not in fields]:
                     raise ValueError(f'no "{lacking[0]}" field (found: {_names(saved)})')
+                if saved.keys() != first and (better := self._find(list(saved))) != layout:
+                    raise ValueError(
+                        f"it is {better and better.name}, and the first record is {layout.name}: "
+                        "give all the same fields, or choose with --columns"
+                    )
                 yield place, layout.build(fields)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardwise.formats.json_objects import without_repeats
+
 _SPACE = re.compile(r"\s*")
 _READ_AHEAD = 1 << 16
 # An error this near the end may only mean that the value goes on.
@@ -31,7 +33,7 @@ class _Text:
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
         self._path, self._pieces = path, pieces
         self._text, self._at = "", 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        self._decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
         self.line = 1
 
     def peek(self) -> str:
@@ -80,10 +82,3 @@ class _Text:
         if len(parts) > 1:
             self._text, self._at = "".join(parts), 0
         return len(parts) > 1
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f'"{max(names, key=names.count)}" is there twice')
-    return fields

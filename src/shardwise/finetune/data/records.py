@@ -7,18 +7,20 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise.extras import require
 from shardwise.finetune.data import tables
+from shardwise.finetune.data.detection import IsKnown, detect, head_of
 from shardwise.finetune.data.json_values import json_values
 from shardwise.finetune.data.text import read_pieces, whole_lines
 from shardwise.finetune.options import DataFormat
+from shardwise.formats.spans import ZIP_MAGIC
 
 _SUFFIXES = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), DataFormat.JSON),
@@ -26,16 +28,8 @@ _SUFFIXES = {
     ".parquet": DataFormat.PARQUET,
 }
 _OTHER_FILE_SUFFIXES = (".txt", ".md", ".gz")
-_LINES_TO_DETECT_FROM = 40
 _ROWS_AT_ONCE = 256
-_OR_FORCE_TEXT = "or pass --data-format text to train on it as it is"
-
-_JSON_START = re.compile(r'\s*(\{\s*["\']|\[\s*[{\["\]])')
-_JSON_LINE = re.compile(r'\s*\{\s*"(text|messages|conversations|instruction|prompt)"\s*:')
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
-
-#: Whether records with these field names can be trained on.
-IsKnown = Callable[[list[str]], bool]
 
 
 class Record(NamedTuple):
@@ -106,13 +100,13 @@ class Source:
         self, file: io.BufferedReader, by_name: DataFormat | None, is_known: IsKnown
     ) -> Iterator[Record]:
         path, start = self.path, file.peek(4)[:4]
-        if start == b"PK\3\4":
+        if start == ZIP_MAGIC:
             raise ValueError(f"{path} is a zip, or a spreadsheet: unpack it, or save it as CSV")
         if (self.data_format or by_name) is DataFormat.PARQUET or start == b"PAR1":
             return _parquet_rows(path, file)
         pieces = read_pieces(path, file)
-        head = _head_of(pieces)
-        data_format = self.data_format or _detect(path, head, by_name, is_known)
+        head = head_of(pieces)
+        data_format = self.data_format or detect(path, head, by_name, is_known)
         pieces = chain(head, pieces)
         if data_format is DataFormat.TEXT:
             return _paragraphs(path, whole_lines(pieces))
@@ -122,37 +116,14 @@ class Source:
             rows = tables.table_rows(path, whole_lines(pieces), header)
             return (Record(f"{path}, line {line}", row) for line, row in rows)
         number, first = next(((n, s) for n, s in enumerate(head, 1) if s.strip()), (1, ""))
-        return iter([Record(f"{path}, line {number}", dict.fromkeys(re.split("[,;\t|]", first)))])
-
-
-def _head_of(pieces: Iterator[str]) -> list[str]:
-    """The first lines, however many blank ones come before them."""
-    head = []
-    for piece in pieces:
-        head.append(piece)
-        if piece.strip():
-            break
-    return head + list(islice(pieces, _LINES_TO_DETECT_FROM - 1))
-
-
-def _detect(
-    path: Path, head: list[str], by_name: DataFormat | None, is_known: IsKnown
-) -> DataFormat:
-    if by_name is DataFormat.JSON or _JSON_START.match("".join(head)):
-        return DataFormat.JSON
-    header = tables.find_header(head, is_known)
-    if by_name or (header and len(header.names) > 1):
-        return DataFormat.CSV
-    if any(map(_JSON_LINE.match, head)):
-        raise ValueError(
-            f"{path} mixes plain lines with JSON Lines: remove the plain ones, {_OR_FORCE_TEXT}"
+        return iter(
+            [
+                Record(
+                    f"{path}, line {number}",
+                    dict.fromkeys(re.split(f"[{tables.DELIMITERS}]", first)),
+                )
+            ]
         )
-    if names := tables.guess_names(head, is_cut=len(head) >= _LINES_TO_DETECT_FROM):
-        raise ValueError(
-            f"{path} looks like a CSV table of {', '.join(names)}: say which to train on with "
-            f"--columns, {_OR_FORCE_TEXT}"
-        )
-    return DataFormat.TEXT
 
 
 def _paragraphs(path: Path, lines: Iterable[str]) -> Iterator[Record]:
@@ -164,19 +135,25 @@ def _paragraphs(path: Path, lines: Iterable[str]) -> Iterator[Record]:
 
 
 def _json_records(path: Path, pieces: Iterator[str], is_known: IsKnown) -> Iterator[Record]:
-    for index, (line, value) in enumerate(json_values(path, pieces)):
+    values = json_values(path, pieces)
+    first = list(islice(values, 2))
+    for line, value in chain(first, values):
         place = f"{path}, line {line}"
         if not isinstance(value, dict):
             found = f"{json.dumps(value):.40}"
             raise ValueError(f'{place}: expected an object such as {{"text": ...}}, not {found}')
-        lists = (
-            [] if index or is_known(list(value)) else list(filter(_holds_objects, value.items()))
-        )
-        if len(lists) == 1:  # as in {"data": [...]}
-            key, items = lists[0]
-            yield from (Record(f"{path}, {key}[{n}]", item) for n, item in enumerate(items))
-        else:
+        # The only value may be a wrapper, as in {"data": [...]}.
+        lists = list(filter(_holds_objects, value.items())) if len(first) == 1 else []
+        wrapped = [(key, items) for key, items in lists if is_known(list(items[0]))]
+        if not wrapped:
             yield Record(place, value)
+        elif len(wrapped) > 1 or is_known(list(value)):
+            raise ValueError(
+                f'{place}: "{wrapped[0][0]}" is not all there is to train on; save it alone'
+            )
+        else:
+            key, items = wrapped[0]
+            yield from (Record(f"{path}, {key}[{n}]", item) for n, item in enumerate(items))
 
 
 def _holds_objects(field: tuple[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_LINES = 10
 _LONGEST_CELL = 2**31 - 1
@@ -21,20 +21,26 @@ class Header(NamedTuple):
 
 
 def find_header(head: Sequence[str], is_known: Callable[[list[str]], bool]) -> Header | None:
-    """The first line with the names of columns that can be trained on."""
-    filled = ((index, line) for index, line in enumerate(head) if line.strip(f" \n{_DELIMITERS}"))
-    for index, line in islice(filled, _MOST_TITLE_LINES):
-        splits = [(_cells([line], delimiter)[0], delimiter) for delimiter in _DELIMITERS]
-        for names, delimiter in sorted(splits, key=lambda split: -len(split[0])):
-            if is_known(names):
+    """The widest line with the names of columns that can be trained on, under any title."""
+    filled = [index for index, line in enumerate(head) if line.strip(f" \n{DELIMITERS}")]
+    found = []
+    for count, index in enumerate(filled[:_MOST_TITLE_LINES]):
+        for delimiter in DELIMITERS:
+            *title, names = (_cells([head[at]], delimiter)[0] for at in filled[: count + 1])
+            # A line above that is as full is no title, but the real header.
+            if is_known(names) and all(_fullness(row) < max(2, _fullness(names)) for row in title):
                 # With one column, a spreadsheet quotes only the delimiter of its own locale.
-                return Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names)
-    return None
+                found.append(Header(index, delimiter if names[1:] else _NO_DELIMITER, names))
+    return max(found, key=lambda header: len(header.names), default=None)
+
+
+def _fullness(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def guess_names(head: Sequence[str], *, is_cut: bool) -> list[str] | None:
     """Any row of names, perhaps under a title, that heads rows of the same width."""
-    for delimiter in _DELIMITERS:
+    for delimiter in DELIMITERS:
         rows = [row for row in _cells(head, delimiter) if row][: -1 if is_cut else None]
         for index, names in enumerate(rows[:2]):
             is_header = len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names))

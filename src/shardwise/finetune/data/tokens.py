@@ -60,7 +60,8 @@ class Encoder:
                 if characters >= _CHARACTERS_PER_CALL:
                     yield from self._encode_batch(batch)
                     batch, characters = [], 0
-        yield from self._encode_batch(batch) if batch else ()
+        if batch:
+            yield from self._encode_batch(batch)
 
     def _pieces(self, example: Example) -> Iterator[_Piece]:
         """A chat's special tokens are its template's. Anything else gets BOS and EOS here."""
@@ -68,7 +69,8 @@ class Encoder:
         if isinstance(example, Chat):
             self.has_chats = True
             text, answers = self._render(example)
-            yield from [_Piece(text, answers, [], [])] if answers else ()
+            if answers:
+                yield _Piece(text, answers, [], [])
         elif isinstance(example, Completion):
             text = "".join(example)
             if example.completion.strip():

@@ -2,11 +2,14 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from shardwise.formats.errors import CheckpointError, blaming
+from shardwise.formats.spans import Span
 
 MANIFEST = "manifest.json"
 FORMAT = "shardwise"
@@ -44,6 +47,12 @@ class Manifest:
                 raise CheckpointError(f"{path} is damaged: its checksum is wrong")
             del content["format"], content["format_version"]
             return cls(**content)
+
+
+def spans_of(file: Path, records: Sequence[tuple[int, int]]) -> list[Span]:
+    """Where a file's records are, from their lengths and checksums."""
+    offsets = accumulate((length for length, _ in records), initial=0)
+    return [Span(file, at, length) for at, (length, _) in zip(offsets, records, strict=False)]
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from shardwise.formats.arrays import Array, Tiled
 from shardwise.formats.boxes import Box
 from shardwise.formats.contents import Contents, Hints
 from shardwise.formats.dcp.folder import METADATA, is_committed, metadata_path
-from shardwise.formats.dcp.manifest import FORMAT, MANIFEST, Manifest
+from shardwise.formats.dcp.manifest import FORMAT, MANIFEST, Manifest, spans_of
 from shardwise.formats.dcp.metadata import Entries, TensorEntry, read_metadata
 from shardwise.formats.dtypes import DTYPES, Dtype
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, inside
@@ -79,9 +78,7 @@ class Stored:
     def _checksums(self) -> Iterator[tuple[Span, int]]:
         for name, records in self.manifest.records.items() if self.manifest else ():
             file = inside(self.folder, name, self.folder / MANIFEST)
-            offsets = accumulate((length for length, _ in records), initial=0)
-            for offset, (length, checksum) in zip(offsets, records, strict=False):
-                yield Span(file, offset, length), checksum
+            yield from zip(spans_of(file, records), (crc for _, crc in records), strict=True)
 
     def _check_sizes(self) -> None:
         sizes: dict[Path, int] = {}

@@ -20,7 +20,7 @@ _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNED_BYTES = 16
 
 
-class Config:
+class LayoutConfig:
     """The keys of a `ds_config.json` that decide a checkpoint's layout."""
 
     def __init__(self, config: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from shardwise.formats.arrays import Array, Joined, Run
 from shardwise.formats.contents import Contents
 from shardwise.formats.deepspeed import files
-from shardwise.formats.deepspeed.layout import Config, Shapes, slice_size
+from shardwise.formats.deepspeed.layout import LayoutConfig, Shapes, slice_size
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, some
 from shardwise.formats.merging import merge
 from shardwise.formats.state_dicts import take_model
@@ -60,7 +60,7 @@ class ModelFiles:
         self._contents, self._by_file = contents, {self.path: self._read(contents, self.path)}
         self.first: dict[str, Any] = self._by_file[self.path]
         with blaming(self.path):
-            self.config = Config(self.first.get("ds_config"))
+            self.config = LayoutConfig(self.first.get("ds_config"))
             self.world_size = int(self.first["dp_world_size"])
             if self.world_size < 1:
                 raise ValueError(f"it has {self.world_size} ranks")
@@ -150,7 +150,8 @@ class ModelFiles:
                     contents.extra_by_rank.setdefault(str(rank), {})[key] = value
                     where = dotted((key, *difference.address))
                     note = f"client state {where} differs between ranks, and is kept for each"
-                    contents.notes += [note] * (note not in contents.notes)
+                    if note not in contents.notes:
+                        contents.notes.append(note)
         frozen = self.first.get("frozen_param_shapes") or ()
         engine["frozen_names"] = {
             self._own(name): name for name in frozen if self._own(name) != name

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.formats.arrays import Array, zeros
 from shardwise.formats.contents import Contents
-from shardwise.formats.deepspeed.layout import Config
+from shardwise.formats.deepspeed.layout import LayoutConfig
 from shardwise.formats.deepspeed.model_files import split_extra
 from shardwise.formats.deepspeed.zero import is_sharded
 from shardwise.formats.dtypes import FLOAT32, Dtype
@@ -36,7 +36,7 @@ class Target:
     world_size: int
     stage: int
     dtype: Dtype
-    config: Config
+    config: LayoutConfig
     engine: dict[str, Any]
     groups: list[dict[str, Any]]
     buffers: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Target:
         entries = {name: state[name] for name in names if name in state}
         # One that has had no gradient yet has no step to lose.
         begun = {n: own for n, own in entries.items() if as_number(own.get("step", 1))} or entries
-        keys = [key for key in self._sharded_keys() if entries]
+        keys = self._sharded_keys() if entries else []
         shared = [
             {key: as_number(v) if key == "step" else v for key, v in own.items() if key not in keys}
             for own in begun.values()
@@ -87,8 +87,8 @@ def settle(contents: Contents, request: Request) -> Target:
     saved = contents.require_optimizer()
     _require_elementwise(contents)
     engine = split_extra(contents.extra)[0]
-    config = Config(engine.get("ds_config") if request.config is None else request.config)
-    own = Config(request.config)
+    config = LayoutConfig(engine.get("ds_config") if request.config is None else request.config)
+    own = LayoutConfig(request.config)
     if None not in (request.stage, own.stage) and request.stage != own.stage:
         raise CheckpointError(f"--stage is {request.stage}, but the config's stage is {own.stage}")
     choices = (request.stage, own.stage, contents.stage, config.stage, _DEFAULT_STAGE)

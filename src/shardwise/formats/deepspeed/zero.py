@@ -61,7 +61,7 @@ def read_slices(contents: Contents, ranks: ByRank, tables: list[Shapes]) -> None
     contents.groups = []
     for group in _merge_groups(ranks, WRAPPER):
         for index in group["params"]:
-            split = _slice_splitter(tables[index], list(ranks))
+            split = _slice_splitter(tables[index], len(ranks))
             masters = {f: saved[FLAT_GROUPS][index] for f, saved in ranks.items()}
             entries = {f: saved[WRAPPER]["state"].get(index, {}) for f, saved in ranks.items()}
             _take(contents, split, masters, entries, group, index)
@@ -140,8 +140,8 @@ def _partition_splitter(shapes: Shapes, gaps: list[int], ranks: int) -> Split:
     return split
 
 
-def _slice_splitter(shapes: Shapes, files: list[Path]) -> Split:
-    sizes = {name: slice_size(shape, len(files)) for name, shape in shapes.items()}
+def _slice_splitter(shapes: Shapes, ranks: int) -> Split:
+    sizes = {name: slice_size(shape, ranks) for name, shape in shapes.items()}
     total = sum(sizes.values())
 
     def split(parts: ByRank, address: Address) -> dict[str, Array]:
