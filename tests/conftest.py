@@ -10,7 +10,7 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run the whole contract battery")
+    parser.addoption("--exhaustive", action="store_true", help="run the whole contract battery, and the slowest tests")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -243,6 +243,7 @@ def test_pcie_rates_are_measured() -> None:
     assert all(rate > 0 for rate in pcie.measure_rates().values())
 
 
+@pytest.mark.exhaustive
 def test_conversion_and_finetune(tmp_path):
     rows = "cp", "shardwise-to-stage-2", "shardwise-finetune", "shardwise-data"
     tables = run_command(tmp_path, "--suites", "conversion", "finetune", "--rows", *rows)

@@ -310,7 +310,7 @@ def refusal(case):
         ("columns", "0.weight is placed as (Shard(dim=1),)"),
         ("own hook", "already has one"),
         ("no wrapper", "there are 2 ranks"),
-        ("inner module", "pass the DDP wrapper"),
+        ("inner module", "through its DDP wrapper"),
         ("twice", "already wrapped or sharded"),
         ("mesh", "needs stage 2 or 3"),
     ],

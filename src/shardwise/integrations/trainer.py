@@ -73,7 +73,7 @@ class TrainerMixin(CheckpointMethods):
             self._prepare_without_wrapping()
         elif self.args.world_size > 1 and self.model_wrapped is self.model:
             # After an evaluation Accelerate takes the model for prepared, and would add no DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
         if self.optimizer is None:
             decayed = set(self.get_decay_parameter_names(self.model))
             self.optimizer = build_optimizer(*self._choice, self.model, self.args, decayed)
