@@ -214,3 +214,22 @@ def test_cpu_adam_and_torchs_resume_each_other(deepspeed, saved_by_deepspeed, co
         )
         assert_identical(loaded, saved)
         assert_near(stepped, one_on, 2e-3)
+
+
+@pytest.mark.exhaustive  # as above
+def test_fused_adam_at_stage_0(deepspeed, saved_by_deepspeed, converted, tensors_in, new_path):
+    """Its state is one flat tensor for each group, with no names."""
+    fused, sharded = config(0, "bf16", CPU_ADAM), config(2, "bf16", CPU_ADAM)
+    path, saved, one_on = saved_by_deepspeed(2, sharded)
+    moved, later = converted(path, "deepspeed", stage=0), new_path()
+    deepspeed(2, resume_and_save, moved, fused, later, [])
+    assert_identical(tensors_in(later), saved)
+    deepspeed(2, resume_and_save, moved, fused, later := new_path(), [3])
+    assert_near(tensors_in(later), one_on, 2e-3)
+
+
+def resume_and_save(path, settings, destination, steps):
+    engine = runs.start(settings, seed=1)
+    engine.load_checkpoint(str(path))
+    runs.advance(engine, steps)
+    engine.save_checkpoint(str(destination))

@@ -102,6 +102,7 @@ def import_deepspeed():
     os.environ.update(DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()), LOCAL_SIZE="1")
     os.environ["WORLD_SIZE"] = str(dist.get_world_size())
     sys.path[:] = SEARCH_PATH
+    os.environ["PATH"] += f"{os.pathsep}{SEARCH_PATH[-1]}/bin"  # for ninja
     import deepspeed
 
     # Its shared-memory collectives would need a compiler, and gloo does as well.
