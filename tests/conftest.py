@@ -10,7 +10,11 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run the whole contract battery, and the slowest tests")
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run the whole contract battery, and the slowest tests",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,5 +1,6 @@
 """A run's progress: a live bar on a terminal, plain lines anywhere else. Rank 0 shows it."""
 
+import io
 import math
 import os
 import sys
@@ -23,6 +24,8 @@ _MAX_STEP_LINES = 100
 def open_display() -> closing[Reporter]:
     # The faults that transformers logs as tables reach the user as errors of our own.
     transformers.logging.set_verbosity_error()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample may have any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_first_rank = os.environ.get("RANK", "0") == "0"
     if is_first_rank and sys.stdout.isatty():
         return closing(_LiveBar())

@@ -119,6 +119,6 @@ def _settle_options(contents: Contents, model: ModelFiles) -> None:
 def _own_state(wrapper: dict[str, Any]) -> dict[str, Any]:
     """The loss scaler becomes plain data, which every format can carry."""
     own = {key: value for key, value in wrapper.items() if key not in _LAYOUT_KEYS}
-    if isinstance(scaler := own.get("loss_scaler"), Inert):
+    if isinstance(scaler := own.pop("loss_scaler", None), Inert):
         own["loss_scaler"] = {"class": scaler.name.rpartition(".")[2], "state": scaler.state}
     return own
