@@ -156,12 +156,13 @@ def stock(out, model=None, choice=None, resume=None, kind=transformers.Trainer):
     return outcome(trainer)
 
 
-@pytest.mark.parametrize("name", ["adamw", "zenflow"])
+@pytest.mark.parametrize("name", ["adamw", "zenflow", "galore"])
 def test_the_stock_trainer_takes_those_without_a_closure(own_loop, tmp_path, name):
     kind, keywords = lm.OPTIMIZERS[name]
     choice = kind, {"lr": lm.LR, **lm.ADAM, **keywords}
     whole = stock(tmp_path / "0", choice=choice)
-    assert whole[0] == pytest.approx(own_loop(name)[0], rel=1e-5)
+    if name != "galore":  # which with no model= also projects the embedding
+        assert whole[0] == pytest.approx(own_loop(name)[0], rel=1e-5)
     resumed = stock(tmp_path / "1", choice=choice, resume=tmp_path / "0/checkpoint-2")
     assert_identical(resumed[2], whole[2])
 
@@ -248,3 +249,14 @@ def test_an_optimizer_of_ones_own_cannot_lose_the_clipping(tmp_path):
     )
     with pytest.raises(ValueError, match="make them agree"):
         trainer.train()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["offloaded", "zeroflow", "sam"])
+def test_trainers_own_compiling(own_loop, tmp_path, name):
+    args = arguments(tmp_path, name, torch_compile=True, torch_compile_backend="eager")
+    trainer = sw.Trainer(
+        lm.llama(), args, train_dataset=DATA, optimizer_cls_and_kwargs=lm.OPTIMIZERS[name]
+    )
+    trainer.train()
+    assert_same_run(outcome(trainer), own_loop(name), 2e-3 if name == "zeroflow" else 1e-4)
