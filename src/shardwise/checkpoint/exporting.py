@@ -15,6 +15,7 @@ from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.checkpoint.tensors import bytes_of, file_dtype
 from shardwise.formats.boxes import Box
 from shardwise.formats.dcp.folder import sync_folder
+from shardwise.formats.destination import sync_files
 from shardwise.formats.errors import CheckpointError, blaming
 from shardwise.formats.safetensors_writer import INDEX, WEIGHT_FILES, lay_out
 from shardwise.formats.values import dotted
@@ -103,9 +104,7 @@ def _publish(staging: Path, folder: Path) -> None:
     with blaming(f"cannot export to {folder}"):
         # The index is what makes several files a model, so it leaves first and arrives last.
         files = sorted(staging.iterdir(), key=lambda file: (file.name in WEIGHT_FILES, file.name))
-        for file in files:
-            with file.open("rb") as opened:
-                os.fsync(opened.fileno())
+        sync_files(staging)
         for pattern in WEIGHT_FILES:
             for earlier in folder.glob(pattern):
                 if earlier.name == INDEX or not (staging / earlier.name).exists():

@@ -38,8 +38,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
 
 
 def report_lines(report: Mapping[str, Any]) -> Iterator[str]:
-    rows = [(key.replace("_", " "), report[key]) for key in ("path", "format", "writer")]
-    rows += [(key.replace("_", " "), report[key]) for key in ("stage", "world_size", "step")]
+    keys = ("path", "format", "writer", "stage", "world_size", "step")
+    rows = [(key.replace("_", " "), report[key]) for key in keys]
     rows += [("missing", file) for file in report["missing_files"][:_MOST_LISTED]]
     if not report["missing_files"]:
         rows += _content_rows(report)

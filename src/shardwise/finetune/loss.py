@@ -44,12 +44,10 @@ class Loss:
             return False
         positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
         first, second = (
-            self._forward(torch.tensor([[*before, 7, 8, 9]], device=device), positions).logits[
-                :, 3:
-            ]
+            self._forward(torch.tensor([[*before, 7, 8, 9]], device=device), positions).logits
             for before in ((1, 2, 3), (4, 5, 6))
         )
-        return torch.allclose(first, second, rtol=1e-6, atol=1e-6)
+        return torch.allclose(first[:, 3:], second[:, 3:], rtol=1e-6, atol=1e-6)
 
     def __call__(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         targets = targets.flatten()

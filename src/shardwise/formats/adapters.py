@@ -1,6 +1,7 @@
 """PEFT's adapters, whose files leave out the base model and part of each name."""
 
 import re
+from collections.abc import Iterable
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -8,6 +9,6 @@ WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 
 
-def name_in_file(name: str) -> str:
-    """Unchanged for a weight of the base model."""
-    return _ADAPTER_NAME.sub("", name)
+def names_by_key(names: Iterable[str]) -> dict[str, str]:
+    """The adapter's own among a model's names, by their keys in its file."""
+    return {key: name for name in names if (key := _ADAPTER_NAME.sub("", name)) != name}

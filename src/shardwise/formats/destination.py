@@ -39,7 +39,7 @@ def staged(destination: Path, *, force: bool) -> Iterator[Path]:
             if _is_occupied(place):
                 if not force:
                     raise CheckpointError(f"{destination} appeared during the conversion")
-                _sync(new)  # before the only other copy goes
+                sync_files(new)  # before the only other copy goes
             if place.exists():
                 place.rename(old)
             new.rename(place)
@@ -53,7 +53,7 @@ def _is_occupied(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-def _sync(path: Path) -> None:
+def sync_files(path: Path) -> None:
     for file in filter(Path.is_file, (path, *path.rglob("*"))):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())

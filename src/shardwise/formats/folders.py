@@ -65,9 +65,7 @@ def read_folder(folder: Path, hints: Hints) -> Contents:
         if safetensors_reader.has_our_keys(tree["model"]):
             return safetensors_reader.from_our_keys(folder, tree["model"])
         if weights[0].name == adapters.WEIGHTS:
-            own = {
-                key: name for name in hints.names if (key := adapters.name_in_file(name)) != name
-            }
+            own = adapters.names_by_key(hints.names)
             tree["model"] = {own.get(key, key): array for key, array in tree["model"].items()}
     else:
         tree = {"model": _read_part(contents, weights, "model")}

@@ -124,7 +124,7 @@ def write_hf(
 def _write_adapter(
     contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
 ) -> list[str]:
-    renamed = {key: n for n in contents.model if (key := adapters.name_in_file(n)) != n}
+    renamed = adapters.names_by_key(contents.model)
     arrays = {key: contents.model[name] for key, name in renamed.items()} or contents.model
     arrays = {key: array.cast(dtype or array.dtype) for key, array in arrays.items()}
     header, starts = _lay_out_file(

@@ -224,11 +224,11 @@ def _ascent_settings(base: object, storage: Storage | None) -> Settings:
     return settings
 
 
-def without_sam(optimizer: "Optimizer | SAM | None") -> Any:
+def without_sam(optimizer: torch.optim.Optimizer | None) -> Any:
     return optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> Settings:
     """Of SAM's base; and for one of torch's, the defaults."""
-    base = optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
+    base = without_sam(optimizer)
     return base.update_scheduler.settings if isinstance(base, Optimizer) else Settings()

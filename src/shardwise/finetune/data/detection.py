@@ -32,9 +32,9 @@ def detect(
 ) -> DataFormat:
     if by_name is DataFormat.JSON or _JSON_START.match("".join(head)):
         return DataFormat.JSON
-    header = tables.find_header(head, is_known)
     if by_name:
         return by_name
+    header = tables.find_header(head, is_known)
     if header and len(header.names) > 1:
         if "".join(head[: header.line]).strip():
             raise ValueError(

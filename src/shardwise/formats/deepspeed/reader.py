@@ -56,12 +56,12 @@ def read_deepspeed(folder: Path, hints: Hints) -> Contents:
         contents.stage = stage.arguments[0] if isinstance(stage, Inert) else int(stage)
         _restore_order(contents, model)
     _settle_options(contents, model)
-    engine = contents.extra[ENGINE]
-    engine |= {MARKER: contents.step, "is_accelerates": folder.name == files.ACCELERATE_TAG}
+    engine, step = contents.extra[ENGINE], contents.step
+    engine |= {MARKER: step, "is_accelerates": folder.name == files.ACCELERATE_TAG}
     counted = engine.get("global_steps", 0) - engine.get("skipped_steps", 0)
-    if has_rank_files and contents.step not in (None, counted):
+    if has_rank_files and step not in (None, counted):
         contents.notes.append(
-            f"{model.path.name} has counted {counted} steps and the optimizer {contents.step}; "
+            f"{model.path.name} has counted {counted} steps and the optimizer {step}; "
             "unless the optimizer was reset, they are from different checkpoints"
         )
     engine["optimizer"] = merge(
@@ -111,8 +111,8 @@ def _restore_order(contents: Contents, model: ModelFiles) -> None:
 
 def _settle_options(contents: Contents, model: ModelFiles) -> None:
     adam = model.config.adam_options
-    for group in contents.groups or ():
-        if adam and not adam["adam_w_mode"]:  # which DeepSpeed's own Adams keep out of the groups
+    if adam and not adam["adam_w_mode"]:  # which DeepSpeed's own Adams keep out of the groups
+        for group in contents.groups or ():
             group.setdefault("decoupled_weight_decay", False)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from shardwise.formats.arrays import Array, zeros
@@ -49,7 +50,7 @@ class Target:
         entries = {name: state[name] for name in names if name in state}
         # One that has had no gradient yet has no step to lose.
         begun = {n: own for n, own in entries.items() if as_number(own.get("step", 1))} or entries
-        keys = self._sharded_keys() if entries else []
+        keys = self._sharded_keys if entries else []
         shared = [
             {key: as_number(v) if key == "step" else v for key, v in own.items() if key not in keys}
             for own in begun.values()
@@ -69,6 +70,7 @@ class Target:
             for key, dtype in dtypes.items()
         }
 
+    @cached_property
     def _sharded_keys(self) -> list[str]:
         """A 0-dim parameter's moments look like scalars, so the others decide."""
         state, model = self.contents.state, self.contents.model

@@ -12,6 +12,7 @@ from shardwise.formats.arrays import Array
 from shardwise.formats.contents import Contents
 from shardwise.formats.deepspeed.files import UNIVERSAL_FOLDER
 from shardwise.formats.deepspeed.layout import ROUND_ROBIN
+from shardwise.formats.deepspeed.masters import rounded_start
 from shardwise.formats.deepspeed.model_files import ModelFiles
 from shardwise.formats.deepspeed.zero import WRAPPER, is_sharded
 from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, inside
@@ -19,7 +20,6 @@ from shardwise.formats.positions import with_step
 from shardwise.formats.unpickle import read_file
 
 _MASTER = "fp32"
-_SAMPLED = 64
 
 
 def read_universal(contents: Contents, model: ModelFiles) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def _read(contents: Contents, file: Path, shape: tuple[int, ...]) -> Any:
 
 
 def _require_unscrambled(folder: Path, master: Array, weight: Array) -> None:
-    if master.cast(weight.dtype).read(0, _SAMPLED).tobytes() != weight.read(0, _SAMPLED).tobytes():
+    if rounded_start(master, weight.dtype) != rounded_start(weight, weight.dtype):
         raise CheckpointError(
             f"{folder / _MASTER}.pt has another parameter's values, as ds_to_universal leaves them "
             "under round_robin_gradients: use the native checkpoint"

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.formats.arrays import Array, InFile
 from shardwise.formats.contents import Contents, Hints
+from shardwise.formats.deepspeed.masters import rounded_start
 from shardwise.formats.deepspeed.zero import WRAPPER, is_sharded
 from shardwise.formats.dtypes import FLOAT32
 from shardwise.formats.positions import find_names, shapes_by_position, take_optimizer, with_step
@@ -14,8 +15,6 @@ from shardwise.formats.spans import Span
 #: The masters of a 16-bit run: one for each parameter, or with FusedAdam for each group.
 MASTERS, FLAT_MASTERS = "fp32_groups", "fp32_groups_flat"
 
-_SAMPLED = 64
-
 
 def read_unsharded(contents: Contents, file: Path, saved: Mapping[str, Any], hints: Hints) -> None:
     if FLAT_MASTERS in saved:
@@ -23,8 +22,7 @@ def read_unsharded(contents: Contents, file: Path, saved: Mapping[str, Any], hin
     elif MASTERS in saved:
 
         def signature(array: Array) -> Hashable:
-            """A master rounds to its weight."""
-            return array.shape, array.cast(contents.dtype or FLOAT32).read(0, _SAMPLED).tobytes()
+            return array.shape, rounded_start(array, contents.dtype or FLOAT32)
 
         signatures = [list(map(signature, group)) for group in saved[MASTERS]]
         names = _saved_names(saved[WRAPPER])
@@ -57,8 +55,7 @@ def _read_flat(contents: Contents, file: Path, saved: Mapping[str, Any], hints: 
         if not (names and known and sum(contents.model[n].numel for n in names) == flat.numel):
             return False
         first = contents.model[names[0]]
-        start = flat.cast(first.dtype).read(0, min(_SAMPLED, first.numel))
-        return bool(start.tobytes() == first.read(0, _SAMPLED).tobytes())
+        return rounded_start(flat, first.dtype).startswith(rounded_start(first, first.dtype))
 
     groups, state = [], {}
     for group, flat in zip(saved[WRAPPER]["param_groups"], saved[FLAT_MASTERS], strict=True):

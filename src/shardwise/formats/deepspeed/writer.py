@@ -76,12 +76,11 @@ def _engine_state(target: Target) -> dict[str, Any]:
 
 def _weights(target: Target, rank: int) -> dict[str, Any]:
     contents, is_sliced = target.contents, target.stage == 3
+    untrained = {*target.buffers, *target.frozen}
     module: dict[str, Any] = {}
     for name, value in contents.model.items():
-        is_trained = isinstance(value, Array) and name not in (*target.buffers, *target.frozen)
+        is_trained = isinstance(value, Array) and name not in untrained
         module[name] = value.cast(target.dtype) if is_trained else value
-    # Buffers are there too, in case one is in truth a frozen weight.
-    fragments = OrderedDict((name, module[name]) for name in (*target.frozen, *target.buffers))
     if is_sliced:
         fragments = OrderedDict(
             (name, optimizer_writer.slices([module[name]], rank, target.world_size))
@@ -89,6 +88,9 @@ def _weights(target: Target, rank: int) -> dict[str, Any]:
         )
         for name in (*target.frozen, *(n for group in target.groups for n in group["params"])):
             module[name] = zeros((0,), module[name].dtype)
+    else:
+        # Buffers are there too, in case one is in truth a frozen weight.
+        fragments = OrderedDict((name, module[name]) for name in (*target.frozen, *target.buffers))
     shapes = OrderedDict((name, Size(contents.model[name].shape)) for name in target.frozen)
     for name, wrapped in target.engine.get("frozen_names", {}).items():
         if name in fragments:
