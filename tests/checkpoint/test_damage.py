@@ -17,6 +17,7 @@ import shardwise as sw
 from support.models import awkward, two_groups
 from support.rules import ColumnMomentum
 from support.training import assert_identical, build, train
+from support.traps import Trap
 
 
 def save_a_run(path, stage=None):
@@ -148,14 +149,6 @@ def only_one_rank_has_another_model(path):
 
 def test_a_rank_that_refuses_stops_the_others_too(ranks, original):
     ranks(3, only_one_rank_has_another_model, original)
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 class TorchTrap(Trap):

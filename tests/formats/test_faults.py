@@ -17,6 +17,7 @@ from shardwise.formats.output import to_bytes
 from shardwise.formats.unpickle import read_file
 from support import deepspeed_runs as runs
 from support.processes import finish, start_python
+from support.traps import Trap
 
 MODEL = "mp_rank_00_model_states.pt"
 SCALER = "deepspeed.runtime.fp16.loss_scaler.LossScaler"
@@ -152,14 +153,6 @@ def test_a_link_carries_no_file_out(run, converted, tmp_path):
     (tmp_path / "private").write_text("{}")
     (source := run(1).parent).joinpath("notes.json").symlink_to(tmp_path / "private")
     assert not (converted(source, "hf") / "notes.json").exists()
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_code_neither_runs_nor_is_passed_on(converted, tmp_path):

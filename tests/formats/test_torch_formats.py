@@ -12,10 +12,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._pytree import tree_map
-from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import shardwise as sw
 from support import deepspeed_runs as runs
+from support.language_model import llama
 from support.training import assert_identical
 
 
@@ -171,10 +172,7 @@ def test_wrapper_prefixes_are_dropped(tmp_path):
 
 @pytest.fixture(scope="module")
 def trainer_run(tmp_path_factory):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=50, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    model, out = AutoModelForCausalLM.from_config(config), tmp_path_factory.mktemp("trainer")
+    model, out = llama(), tmp_path_factory.mktemp("trainer")
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(50, (8, 6))]
     arguments = TrainingArguments(out, max_steps=10, save_steps=5, use_cpu=True, report_to=[])
     trainer = Trainer(model, arguments, train_dataset=data)
