@@ -13,6 +13,7 @@ from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.config import RunConfig
 from shardwise.finetune.data.batches import Batch, Row
+from shardwise.finetune.isolation import isolates_examples
 from shardwise.finetune.loss import Loss
 from shardwise.finetune.micro_batches import MicroBatchRunner
 from shardwise.finetune.objective import CrossEntropy
@@ -57,8 +58,8 @@ class TrainingLoop:
 
         self._unpacks_rows = config.options.packing is Packing.NONE
         if config.options.packing is Packing.ISOLATED:
-            isolates_examples = loss.isolates_examples(config.machine.device)
-            self._unpacks_rows = not all(on_every_rank(lambda: isolates_examples))
+            is_isolated = isolates_examples(self.model, config.machine.device)
+            self._unpacks_rows = not all(on_every_rank(lambda: is_isolated))
             if self._unpacks_rows:
                 reporter.note(
                     "packing",

@@ -4,7 +4,6 @@ Slicing the vocabulary instead of the tokens makes each row of the head's gradie
 matmul. No second buffer is needed to accumulate it, and autograd gets one gradient per parameter.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,18 +39,6 @@ class Loss:
     def is_chunked(self) -> bool:
         """Whether the loss can be computed in slices for this model."""
         return self._transform is not None
-
-    @torch.no_grad()
-    def isolates_examples(self, device: torch.device) -> bool:
-        """Test whether restarting `position_ids` at 0 stops attention to the earlier tokens."""
-        if "position_ids" not in inspect.signature(self._root.forward).parameters:
-            return False
-        positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
-        first, second = (
-            self._forward(torch.tensor([[*before, 7, 8, 9]], device=device), positions).logits
-            for before in ((1, 2, 3), (4, 5, 6))
-        )
-        return torch.allclose(first[:, 3:], second[:, 3:], rtol=1e-6, atol=1e-6)
 
     def __call__(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         targets = targets.flatten()
