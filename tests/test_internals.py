@@ -1,4 +1,4 @@
-"""Each private part of torch that `parallel/internals.py` uses still does what it relies on."""
+"""Each private part of torch that `parallel/internals/` uses still does what it relies on."""
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor import Shard
 
 from shardwise.parallel import internals
+from shardwise.parallel.internals import fsdp
 
 
 def test_wrapper_attributes():
@@ -71,15 +72,15 @@ def check_sharded_internals():
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     model.set_modules_to_forward_prefetch([model[1]])
     shards, events = list(model.parameters()), []
-    assert list(map(id, internals.sharded_parameters(model))) == list(map(id, shards))
-    internals.register_all_gather_pre_hook(model, lambda params: events.extend(map(id, params)))
+    assert list(map(id, fsdp.sharded_parameters(model))) == list(map(id, shards))
+    fsdp.register_all_gather_pre_hook(model, lambda params: events.extend(map(id, params)))
     model[0].register_forward_hook(lambda *_: events.append("first layer"))
     model(torch.ones(2))
     assert events[:3] == [id(shards[0]), id(shards[1]), "first layer"]
 
-    behind = internals.shards_behind_gathered(model)
+    behind = fsdp.shards_behind_gathered(model)
     assert [id(behind[id(param)]) for param in model.parameters()] == list(map(id, shards))
-    internals.reshard(model)
+    fsdp.reshard(model)
     assert list(map(id, model.parameters())) == list(map(id, shards))
 
     for original in (False, True):
@@ -102,19 +103,19 @@ def check_what_fsdp_remembers():
     assert (children, list(params)) == ({}, ["weight", "bias"])
     policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)
     fully_shard(model.requires_grad_(False), mesh=mesh, mp_policy=policy)
-    (managed,) = internals.managed_parameters(model)
+    (managed,) = fsdp.managed_parameters(model)
     assert managed.shard is params["weight"]
     assert (managed.shape, managed.gathered, managed.gathered_by) == ((2, 2), None, (model,))
     assert managed.places == [(model[0], "weight"), (model[1], "weight")]
 
     model.register_forward_hook(lambda _, __, output: output.clone())  # which needs an output
-    with torch.no_grad(), internals.as_if_in_forward(model):
-        assert internals.is_in_forward(model)
-        assert params["weight"] is internals.managed_parameters(model)[0].gathered
-    assert not internals.is_in_forward(model)
+    with torch.no_grad(), fsdp.as_if_in_forward(model):
+        assert fsdp.is_in_forward(model)
+        assert params["weight"] is fsdp.managed_parameters(model)[0].gathered
+    assert not fsdp.is_in_forward(model)
 
-    internals.reshard(model)
-    internals.refresh_gradient_dtypes(model.requires_grad_())
+    fsdp.reshard(model)
+    fsdp.refresh_gradient_dtypes(model.requires_grad_())
     model(torch.rand(2)).sum().backward()
     grad = managed.shard.grad.to_local()
     assert grad.equal(grad.bfloat16().float())

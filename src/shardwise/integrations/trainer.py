@@ -19,7 +19,7 @@ from shardwise.optim.base import Optimizer
 from shardwise.optim.two_pass import settings_of, unwrap_optimizer
 from shardwise.parallel.ddp import forward_only, wrappers_of
 from shardwise.parallel.engines import shard
-from shardwise.parallel.internals import (
+from shardwise.parallel.internals.fsdp import (
     drop_gathered_gradients,
     reset_after_error,
     reshard,

@@ -15,7 +15,7 @@ from shardwise.checkpoint.saving import save
 from shardwise.formats.deepspeed.files import latest_tag
 from shardwise.formats.huggingface.folders import OURS_IN_TRAINER, SCHEDULER, has_optimizer
 from shardwise.integrations.wrapped import find_optimizer
-from shardwise.parallel.internals import sharded_parameters
+from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.structure import is_peft
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardwise.parallel.internals import sharded_parameters
+from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.layout import Layout, is_dtensor
 from shardwise.parallel.ranks import on_every_rank
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwise.optim.base import Optimizer
 from shardwise.optim.registry import Traits
 from shardwise.optim.replay import keeping_statistics, mark_random_state
-from shardwise.parallel.internals import reset_after_error
+from shardwise.parallel.internals.fsdp import reset_after_error
 from shardwise.parallel.recovery import recover_all
 from shardwise.schedule.rule import Chunk, Needs, ParamInfo, Rule, State, Update
 from shardwise.schedule.runner import StepRunner

@@ -16,7 +16,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.parallel.internals import running_ddp
+from shardwise.parallel.internals.ddp import running_ddp
 from shardwise.parallel.ranks import for_host
 from shardwise.parallel.state import parallel_state
 

@@ -15,7 +15,8 @@ from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import UnreducedGuard, relay_of
 from shardwise.parallel.fsdp import apply_fsdp, check_dtypes
 from shardwise.parallel.guards import guard_ddp, guard_fsdp, remove_guards
-from shardwise.parallel.internals import is_flattened, sharded_parameters
+from shardwise.parallel.internals import is_flattened
+from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.launch import join_processes
 from shardwise.parallel.layout import Sharding, can_be_sharded, is_dtensor
 from shardwise.parallel.meta import note_unset_buffers

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.parallel.internals import units_of
+from shardwise.parallel.internals.fsdp import units_of
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.lockstep import Lockstep
 from shardwise.parallel.offload import ParamOffload

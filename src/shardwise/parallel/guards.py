@@ -16,16 +16,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.parallel.internals import (
+from shardwise.parallel.internals import parameters_by_name, tables_of, without_torch_function
+from shardwise.parallel.internals.ddp import running_ddp
+from shardwise.parallel.internals.fsdp import (
     Managed,
     managed_parameters,
-    parameters_by_name,
     refresh_gradient_dtypes,
-    running_ddp,
     sharded_parameters,
     shards_behind_gathered,
-    tables_of,
-    without_torch_function,
 )
 from shardwise.parallel.layout import is_dtensor
 from shardwise.parallel.outsiders import OutsiderCheck

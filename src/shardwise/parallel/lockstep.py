@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise.parallel.internals import Unit, reset_after_error
+from shardwise.parallel.internals.fsdp import Unit, reset_after_error
 from shardwise.parallel.ranks import side_group
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shardwise.parallel.internals import replace_tensor, units_of
+from shardwise.parallel.internals import replace_tensor
+from shardwise.parallel.internals.fsdp import units_of
 from shardwise.parallel.offload import ParamOffload
 
 _UNSET = "_shardwise_unset_buffers"

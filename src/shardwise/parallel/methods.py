@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.parallel.internals import (
+from shardwise.parallel.internals.fsdp import (
     as_if_in_forward,
     is_in_forward,
     managed_parameters,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.parallel.internals import Shard, Unit
+from shardwise.parallel.internals.fsdp import Shard, Unit
 from shardwise.parallel.prefetch import Prefetcher
 from shardwise.storage import paging
 from shardwise.storage.arena import Arena

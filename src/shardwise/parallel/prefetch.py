@@ -14,7 +14,8 @@ from torch import Tensor
 
 from shardwise.kernels import streams
 from shardwise.kernels.streams import Event, Stream, ThreadStream
-from shardwise.parallel.internals import Shard, Unit, write_count
+from shardwise.parallel.internals import write_count
+from shardwise.parallel.internals.fsdp import Shard, Unit
 from shardwise.storage import paging
 from shardwise.storage.host import return_free_memory
 

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.parallel import internals
 from shardwise.parallel.ddp import wrappers_of
+from shardwise.parallel.internals import ddp, fsdp
 from shardwise.parallel.state import guarded_models, parallel_state
 from shardwise.parallel.structure import unwrap
 
@@ -43,7 +44,7 @@ def recover_all() -> None:
 
 def drop_unreduced_gradients(param_ids: Container[int]) -> None:
     """Clear what FSDP2 keeps of these parameters under `set_requires_gradient_sync(False)`."""
-    for unit in (unit for model in guarded_models() for unit in internals.units_of(model)):
+    for unit in (unit for model in guarded_models() for unit in fsdp.units_of(model)):
         for shard in unit.shards:
             if id(shard.param) in param_ids:
                 shard.drop_gathered_gradient()
@@ -54,7 +55,7 @@ def _before_forward(model: nn.Module, _: object) -> None:
     if internals.is_replica(model):
         return
     _recover_backward(model)
-    units = internals.units_of(model)
+    units = fsdp.units_of(model)
     if _recover_forward(model, own_calls=1) and units:
         raise RuntimeError(
             "the last forward was interrupted while FSDP2 showed gathered copies of the "
@@ -74,13 +75,13 @@ def _before_forward(model: nn.Module, _: object) -> None:
 
 
 def _before_ddp_forward(wrapper: DistributedDataParallel) -> None:
-    internals.forget_cleared_gradients(wrapper)
+    ddp.forget_cleared_gradients(wrapper)
     if not torch.is_grad_enabled() or wrapper.static_graph:
         return
     state = parallel_state(wrapper)
     if state.awaits_reduction and not wrapper.require_backward_grad_sync:
         # An earlier forward had no backward, so DDP would reduce this micro-batch, under no_sync().
-        internals.cancel_reduction(wrapper)
+        ddp.cancel_reduction(wrapper)
         state.cancellations += 1
     state.awaits_reduction = wrapper.require_backward_grad_sync
 
@@ -93,9 +94,9 @@ def _after_forward(model: nn.Module, _: object, output: Any) -> None:
     state.is_in_forward = False
     if internals.is_in_backward():  # activation checkpointing around the whole model
         return
-    units = internals.units_of(model)
+    units = fsdp.units_of(model)
     if output is None and units:  # as it is if the forward has raised
-        internals.reset_after_error(model)
+        fsdp.reset_after_error(model)
     elif not torch.is_grad_enabled():
         for unit in units:
             unit.reshard()
@@ -146,7 +147,7 @@ def _recover_forward(model: nn.Module, own_calls: int) -> bool:
     if not is_own or internals.running_calls(model) > own_calls:
         return False
     state.is_in_forward = False
-    internals.reset_after_error(model)
+    fsdp.reset_after_error(model)
     return True
 
 
@@ -157,9 +158,9 @@ def _recover_backward(model: nn.Module) -> None:
     if not is_own or internals.is_in_backward():
         return
     _end_backward(model)
-    internals.reset_after_error(model)
-    internals.drop_gathered_gradients(model)
+    fsdp.reset_after_error(model)
+    fsdp.drop_gathered_gradients(model)
     for wrapper in wrappers_of(model):
         if relay := parallel_state(wrapper).relay:
             relay.wait_for_reductions()
-        internals.reset_reducer(wrapper)
+        ddp.reset_reducer(wrapper)

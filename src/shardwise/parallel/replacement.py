@@ -7,7 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from shardwise.parallel.internals import shards_behind_gathered
+from shardwise.parallel.internals.fsdp import shards_behind_gathered
 
 _REPLACED = "_shardwise_replaced"
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise.parallel.internals import WRAPPER_ATTRIBUTES, child_named, shards_behind_gathered
+from shardwise.parallel.internals import WRAPPER_ATTRIBUTES, child_named
+from shardwise.parallel.internals.fsdp import shards_behind_gathered
 from shardwise.parallel.state import parallel_state
 
 

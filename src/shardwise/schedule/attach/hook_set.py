@@ -10,7 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import wrappers_of
-from shardwise.parallel.internals import is_in_backward, sharded_parameters
+from shardwise.parallel.internals import is_in_backward
+from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.recovery import guard_passes
 from shardwise.parallel.structure import unwrap
 from shardwise.schedule.attach.forward_wait import ForwardWaitHooks

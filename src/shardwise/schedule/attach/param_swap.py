@@ -12,12 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.parallel.ddp import forward_only
-from shardwise.parallel.internals import (
-    parameters_by_name,
-    register_early_pre_hook,
-    reset_after_error,
-    shards_behind_gathered,
-)
+from shardwise.parallel.internals import parameters_by_name, register_early_pre_hook
+from shardwise.parallel.internals.fsdp import reset_after_error, shards_behind_gathered
 from shardwise.parallel.layout import is_dtensor
 from shardwise.parallel.recovery import recover_all
 from shardwise.parallel.structure import blocks_of

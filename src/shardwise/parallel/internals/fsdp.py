@@ -1,125 +1,19 @@
-"""Every use of a private part of torch. `tests/test_internals.py` fails when torch changes one."""
+"""The private parts of FSDP2."""
 
-import math
 import sys
-import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import partial
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Placement
-
-# Attributes under which wrappers keep the model, and which parameter names therefore gain.
-WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
-
-# An optimizer with this attribute set is given `found_inf` by `GradScaler.step`.
-HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
+from shardwise.parallel.internals import replace_tensor
 
 _HIDDEN = "_shardwise_is_hidden"
-
-
-def is_flattened(param: Tensor) -> bool:
-    """Whether FSDP1 has turned `param` into a flat parameter, or a view of one."""
-    return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
-
-
-def is_replica(module: nn.Module) -> bool:
-    """Whether `nn.DataParallel` made this copy of a module, which shares the module's hooks."""
-    return bool(getattr(module, "_is_replica", False))
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when the current backward pass ends, after DDP has written the gradients."""
-    engine = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: engine.queue_callback(callback))
-
-
-def is_in_backward() -> bool:
-    """Whether the calling thread is inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def running_calls(module: nn.Module) -> int:
-    """How many nested calls of `module` the calling thread is inside."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(f.f_code.co_name == "_call_impl" and f.f_locals["self"] is module for f in frames)
-
-
-def tensors_in(value: object) -> Iterable[Tensor]:
-    """The tensors in nested lists, tuples, dicts and dataclasses, as DDP finds them."""
-    tensors: Iterable[Tensor] = nn.parallel.distributed._find_tensors(value)
-    return tensors
-
-
-def child_named(module: nn.Module, name: str) -> nn.Module | None:
-    """The module's own child of that name, found in constant time."""
-    return module._modules.get(name)
-
-
-def without_torch_function() -> AbstractContextManager[Any]:
-    """A context in which no tensor subclass's `__torch_function__` is called."""
-    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
-    return context
-
-
-def clipping_limit(frame: FrameType) -> float:
-    """The norm to which `frame` is clipping gradients, or infinity if it is not one of torch's."""
-    caller: FrameType | None = frame
-    while caller and caller.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
-        if "max_norm" in caller.f_locals:
-            return float(caller.f_locals["max_norm"])
-        if "clip_value" in caller.f_locals:
-            return 0.0
-        caller = caller.f_back  # before Python 3.12, a comprehension has a frame of its own
-    return math.inf
-
-
-def cancel_reduction(wrapper: DistributedDataParallel) -> None:
-    """Stop DDP from averaging in the next backward, as its last forward has prepared it to."""
-    wrapper.reducer._reset_state()
-
-
-def reset_reducer(wrapper: DistributedDataParallel) -> None:
-    """Make DDP forget a backward that stopped halfway."""
-    if not wrapper.static_graph:  # which cannot start again, and so raises its own error
-        cancel_reduction(wrapper)
-        if wrapper.find_unused_parameters:
-            wrapper.reducer._get_local_used_map().zero_()
-
-
-def forget_cleared_gradients(wrapper: DistributedDataParallel) -> None:
-    """If the gradients of a `no_sync` backward were cleared, stop DDP from expecting them."""
-    used = wrapper.reducer._get_local_used_map() if wrapper.find_unused_parameters else None
-    if used is not None and used.any() and all(p.grad is None for p in wrapper.parameters()):
-        used.zero_()
-
-
-def dtensor_in_place(
-    local: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"], shape: torch.Size
-) -> "DTensor":
-    """`DTensor.from_local`, but a shard in host memory is not copied to the mesh's device."""
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
-    return DTensor(local, spec, requires_grad=False)
-
-
-def local_tensor(tensor: "DTensor") -> Tensor:
-    """`tensor.to_local()` outside autograd, without the cost of a `no_grad` block."""
-    return tensor._local_tensor
 
 
 def _fsdp_groups(model: nn.Module) -> Iterator[Any]:
@@ -282,14 +176,6 @@ def units_of(model: nn.Module) -> list[Unit]:
     return [Unit(group) for group in _fsdp_groups(model)]
 
 
-def replace_tensor(old: Tensor, values: Tensor) -> None:
-    """Swap `values`, from any device, into `old`, so that references and ties to it stay valid."""
-    new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
-    attributes = dict(vars(old))
-    torch.utils.swap_tensors(old, new)
-    vars(old).update(attributes)
-
-
 class _HookedUnshard:
     """Replaces an FSDP2 parameter group's `unshard` method, to run hooks before the all-gather."""
 
@@ -325,22 +211,6 @@ def sharded_parameters(model: nn.Module) -> list[Tensor]:
     return [param.sharded_param for group in _fsdp_groups(model) for param in group.fsdp_params]
 
 
-def running_ddp() -> nn.Module | None:
-    """Return the DDP wrapper whose forward is running, if there is one."""
-    wrapper: nn.Module | None = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return wrapper
-
-
-def timeout_of(group: Any) -> timedelta | None:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", None)
-
-
-def write_count(tensor: Tensor) -> int:
-    """Return a counter that grows whenever `tensor` is changed in place."""
-    return tensor._version
-
-
 def reshard(model: nn.Module) -> None:
     """Drop the gathered copies that FSDP2 keeps after a forward with no backward."""
     for group in _fsdp_groups(model):
@@ -372,33 +242,6 @@ def reset_after_error(model: nn.Module) -> None:
             for group in _fsdp_groups(module):
                 group.finalize_backward()  # which waits for copies, and drops a prefetch
     reshard(model)
-
-
-def parameters_by_name(module: nn.Module) -> dict[str, Any]:
-    """Return the module's own parameter dict, in which any tensor may replace a parameter."""
-    return module._parameters
-
-
-def register_early_pre_hook(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
-    """Register a forward pre-hook that runs before any other that may compute from the weights.
-
-    It runs after FSDP2's hooks, and after those marked `prepares_weights`, which wait for updates.
-    """
-    hooks = module._forward_pre_hooks
-    later: list[int] = []
-    for key, other in hooks.items():
-        is_of_fsdp = (getattr(other, "__module__", None) or "").startswith("torch.distributed.")
-        is_ahead = is_of_fsdp or getattr(other, "prepares_weights", False)
-        later = [] if is_ahead else [*later, key]
-    handle = module.register_forward_pre_hook(hook)
-    for key in later:
-        hooks[key] = hooks.pop(key)
-    return handle
-
-
-def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The live tables of a module's own children and parameters."""
-    return module._modules, module._parameters
 
 
 class Managed:
