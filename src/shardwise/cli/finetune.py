@@ -169,7 +169,9 @@ def finetune(
     overlap: flags.Overlap = None,
     offload_grads: flags.OffloadGrads = None,
     micro_batch_size: flags.MicroBatchSize = None,
+    forward_batch_size: flags.ForwardBatchSize = None,
     activation_checkpointing: flags.ActivationCheckpointing = None,
+    offload_activations: flags.OffloadActivations = None,
 ) -> None:
     """Fine-tune every weight of a causal language model, in one process or under torchrun."""
     options = _resolve_options(context, locals())

@@ -53,7 +53,8 @@ OffloadDir = Annotated[
 DeviceBudget = Annotated[
     str | None,
     automatic(
-        "How much offloaded optimizer state each rank keeps on its GPU, such as 8GiB.",
+        "How much offloaded optimizer state each rank keeps on its GPU, such as 8GiB; with "
+        "--params cpu or disk, how much of the blocks' weights and gradients.",
         metavar="SIZE",
     ),
 ]
@@ -72,9 +73,24 @@ OffloadGrads = Annotated[
     bool | None,
     automatic("Move gradients to host memory during backward, and accumulate them there."),
 ]
-MicroBatchSize = Annotated[int | None, automatic("Sequences per forward pass on each rank.")]
+MicroBatchSize = Annotated[
+    int | None, automatic("Sequences that each rank runs through a block at one time.")
+]
+ForwardBatchSize = Annotated[
+    int | None,
+    automatic(
+        "Sequences in one call of the model on each rank. With activation checkpointing, each "
+        "block runs them all, in micro-batches, before the next block starts."
+    ),
+]
 ActivationCheckpointing = Annotated[
     bool | None, automatic("Recompute activations in the backward pass, to save memory.")
+]
+OffloadActivations = Annotated[
+    bool | None,
+    automatic(
+        "Keep each block's input in host memory until backward. Implies activation checkpointing."
+    ),
 ]
 
 

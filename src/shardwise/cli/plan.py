@@ -64,7 +64,9 @@ def plan(
     overlap: flags.Overlap = None,
     offload_grads: flags.OffloadGrads = None,
     micro_batch_size: flags.MicroBatchSize = None,
+    forward_batch_size: flags.ForwardBatchSize = None,
     activation_checkpointing: flags.ActivationCheckpointing = None,
+    offload_activations: flags.OffloadActivations = None,
 ) -> None:
     """Show which ways to fine-tune a model fit a machine. Reads only the model's config."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -35,12 +35,14 @@ class Placement:
     precision: Precision
     params: Tier
     tier: Tier
-    device_budget: int
+    device_budget: int  # for optimizer state, or with offloaded parameters for resident blocks
     host_budget: int
     overlap: Overlap
     offload_grads: bool
-    micro_batch_size: int
+    micro_batch_size: int  # the sequences that a block runs at one time
+    forward_batch_size: int  # the sequences in one call of the model; more only with checkpointing
     activation_checkpointing: bool
+    offload_activations: bool
 
     @property
     def uses_disk(self) -> bool:

@@ -43,6 +43,7 @@ _RANGES = {
     "batch_size": (1, math.inf),
     "max_grad_norm": (0, math.inf),
     "micro_batch_size": (1, math.inf),
+    "forward_batch_size": (1, math.inf),
     "stage": (0, 4),
 }
 
@@ -68,7 +69,9 @@ class Request:
     overlap: Overlap | None = None
     offload_grads: bool | None = None
     micro_batch_size: int | None = None
+    forward_batch_size: int | None = None
     activation_checkpointing: bool | None = None
+    offload_activations: bool | None = None
 
     def __post_init__(self) -> None:
         check_ranges(vars(self), _RANGES)
@@ -77,11 +80,9 @@ class Request:
                 f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {self.optimizer!r}"
             )
         parse_arguments(self.optimizer_args)
-        if self.micro_batch_size is not None and self.micro_batch_size > self.batch_size:
-            raise ValueError(
-                f"--micro-batch-size {self.micro_batch_size} exceeds --batch-size "
-                f"{self.batch_size}, the sequences in a whole step"
-            )
+        self._check_batch_sizes()
+        if self.activation_checkpointing is False and (flag := self.needs_checkpointing):
+            raise ValueError(f"{flag} does not go with --no-activation-checkpointing")
         if self.overlap is Overlap.BACKWARD and not self.algorithm.traits.can_update_in_backward:
             raise ValueError(f"--optimizer {self.optimizer} cannot take --overlap backward")
         if self.offload_grads and not self.algorithm.traits.uses_gradients:
@@ -90,6 +91,10 @@ class Request:
             raise ValueError(
                 "--overlap backward updates weights before the gradient norm is known, so it "
                 "cannot clip: add --max-grad-norm 0, or use --overlap forward"
+            )
+        if self.offload_activations and not self.algorithm.traits.uses_gradients:
+            raise ValueError(
+                f"--optimizer {self.optimizer} keeps no activations for --offload-activations"
             )
         self._check_places()
 
@@ -110,9 +115,16 @@ class Request:
         """The given flag that rules out offloading the parameters, if there is one."""
         if self.stage not in (None, 3):
             return f"--stage {self.stage}"
-        if self.offload_grads:
-            return "--offload-grads"
-        return "--device-budget" if self.device_budget_bytes else None
+        return "--offload-grads" if self.offload_grads else None
+
+    @property
+    def needs_checkpointing(self) -> str | None:
+        """The given flag that implies activation checkpointing, if there is one."""
+        if self.offload_activations:
+            return "--offload-activations"
+        if self.micro_batch_size and (self.forward_batch_size or 0) > self.micro_batch_size:
+            return "a --forward-batch-size above --micro-batch-size"
+        return None
 
     @property
     def needs_disk(self) -> str | None:
@@ -123,8 +135,22 @@ class Request:
             return "--params disk"
         return None if self.host_budget is None else "--host-budget"
 
+    def _check_batch_sizes(self) -> None:
+        for name in ("micro_batch_size", "forward_batch_size"):
+            if (size := getattr(self, name) or 0) > self.batch_size:
+                raise ValueError(
+                    f"{flag_of(name)} {size} exceeds --batch-size {self.batch_size}, the "
+                    "sequences in a whole step"
+                )
+        if self.forward_batch_size and (self.micro_batch_size or 0) > self.forward_batch_size:
+            raise ValueError(
+                f"--micro-batch-size {self.micro_batch_size} exceeds --forward-batch-size "
+                f"{self.forward_batch_size}, the sequences in one call of the model"
+            )
+
     def _check_places(self) -> None:
-        if self.device_budget_bytes is not None and self.tier is Tier.DEVICE:
+        keeps_blocks = self.params not in (None, Tier.DEVICE)
+        if self.device_budget_bytes is not None and self.tier is Tier.DEVICE and not keeps_blocks:
             raise ValueError(
                 "--device-budget needs --tier cpu or disk: --tier device keeps all state on the "
                 "device"

@@ -124,9 +124,9 @@ def _rows(work: Workload) -> Iterator[tuple[Tier, Precision, Tier]]:
     request, has_gpu = work.request, work.machine.has_gpu
     # Without a GPU, or with offloaded parameters, "device" and "cpu" are the same memory.
     all_tiers = list(Tier) if has_gpu else [Tier.DEVICE, Tier.DISK]
-    for params in _choices(
-        request.params, [Tier.DEVICE] if request.needs_params_on_device else all_tiers
-    ):
+    # Without `--params`, a device budget is one for optimizer state.
+    stays = request.needs_params_on_device or request.device_budget_bytes
+    for params in _choices(request.params, [Tier.DEVICE] if stays else all_tiers):
         if request.host_budget is not None:
             tiers = [Tier.DISK]
         elif request.device_budget is not None or params is not Tier.DEVICE:
@@ -153,11 +153,13 @@ def _placements(
         _choices(request.stage, stages) if on_device else [3],
         _choices(request.offload_grads, {False, machine.has_gpu and on_device and has_backward}),
         _choices(
-            request.activation_checkpointing,
+            True if request.needs_checkpointing else request.activation_checkpointing,
             {False, work.footprint.can_checkpoint and has_backward},
         ),
         _choices(request.micro_batch_size, _micro_batch_sizes(work)),
     ):
+        if not checkpointing or micro_batch_size > (request.forward_batch_size or math.inf):
+            micro_batch_size = request.forward_batch_size or micro_batch_size
         yield Placement(
             stage=stage,
             precision=precision,
@@ -168,7 +170,13 @@ def _placements(
             overlap=request.overlap or overlap,
             offload_grads=offload_grads,
             micro_batch_size=micro_batch_size,
+            forward_batch_size=(
+                request.forward_batch_size or max(work.rank_batch_size, micro_batch_size)
+                if checkpointing
+                else micro_batch_size
+            ),
             activation_checkpointing=checkpointing,
+            offload_activations=bool(request.offload_activations),
         )
 
 
