@@ -1,7 +1,6 @@
 """`shard`: the ZeRO stages, on PyTorch's own engines."""
 
 import os
-from collections.abc import Iterable
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Literal
 from weakref import ref
@@ -25,13 +24,11 @@ from shardwise.parallel.offload import ParamOffload
 from shardwise.parallel.ranks import on_every_rank, side_group
 from shardwise.parallel.recovery import guard_passes
 from shardwise.parallel.state import parallel_state
-from shardwise.parallel.structure import find_blocks, unwrap
+from shardwise.parallel.structure import Blocks, choose_blocks, unwrap
 from shardwise.storage.policy import TIERS
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-Blocks = type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
 
 
 def shard(
@@ -76,7 +73,7 @@ def shard(
     """
     _check(model, stage, mesh, reduce_dtype)
     _check_offload(stage, params, path)
-    chosen = _choose_blocks(model, blocks)
+    chosen = choose_blocks(model, blocks)
     if stage >= 2:
         check_dtypes(model, chosen)
 
@@ -189,24 +186,3 @@ def _complete(mesh: "DeviceMesh | None", device: torch.device) -> "DeviceMesh":
             mesh.get_all_groups(), device.type, mesh.mesh, mesh_dim_names=names
         )
     return mesh
-
-
-def _choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
-    """Resolve `shard`'s `blocks` argument to a list of the model's modules."""
-    if blocks is None:
-        found = find_blocks(model)
-        if not found and isinstance(model, nn.Sequential):
-            found = [child for child in model.children() if list(child.parameters())]
-        return found
-    inside = list(model.modules())[1:]
-    chosen = []
-    for block in [blocks] if isinstance(blocks, type) else blocks:
-        if isinstance(block, type):
-            matches = [module for module in inside if isinstance(module, block)]
-        else:
-            matches = [module for module in inside if module is block]
-        if not matches:
-            name = type(block).__name__ if isinstance(block, nn.Module) else repr(block)
-            raise ValueError(f"blocks has {name}, which is no module of the model or class of one")
-        chosen += matches
-    return list(dict.fromkeys(chosen))

@@ -1,6 +1,6 @@
 """A model's blocks, and its parameter names without wrapper prefixes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise.parallel.internals import WRAPPER_ATTRIBUTES, child_named
 from shardwise.parallel.internals.fsdp import shards_behind_gathered
 from shardwise.parallel.state import parallel_state
+
+Blocks = type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -98,6 +100,27 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
             yield from search(child, in_list or isinstance(module, nn.ModuleList))
 
     return list(dict.fromkeys(search(model, False)))
+
+
+def choose_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
+    """Resolve a `blocks=` argument to a list of the model's modules."""
+    if blocks is None:
+        found = find_blocks(model)
+        if not found and isinstance(model, nn.Sequential):
+            found = [child for child in model.children() if list(child.parameters())]
+        return found
+    inside = list(model.modules())[1:]
+    chosen = []
+    for block in [blocks] if isinstance(blocks, type) else blocks:
+        if isinstance(block, type):
+            matches = [module for module in inside if isinstance(module, block)]
+        else:
+            matches = [module for module in inside if module is block]
+        if not matches:
+            name = type(block).__name__ if isinstance(block, nn.Module) else repr(block)
+            raise ValueError(f"blocks has {name}, which is no module of the model or class of one")
+        chosen += matches
+    return list(dict.fromkeys(chosen))
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
