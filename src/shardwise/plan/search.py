@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from shardwise.plan.machine import Machine
-from shardwise.plan.memory import Memory, disk_writes, peak_memory, stored_bytes
+from shardwise.plan.memory import Memory, peak_memory
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier
 from shardwise.plan.reserve import usable_gpu_bytes
+from shardwise.plan.tiers import disk_writes, stored_bytes
 from shardwise.plan.timing import Rates, step_seconds
 
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from shardwise.plan.machine import Machine
-from shardwise.plan.memory import disk_writes, shard_bytes, state_bytes, stored_bytes
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Tier
+from shardwise.plan.tiers import disk_writes, shard_bytes, state_bytes, stored_bytes
 
 
 @dataclass(frozen=True)
