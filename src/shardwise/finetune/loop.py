@@ -20,9 +20,9 @@ from shardwise.finetune.objective import CrossEntropy
 from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.finetune.resume import saved_by_finetune
-from shardwise.finetune.transfers import AsyncScalar
 from shardwise.formats.contents import Contents
 from shardwise.formats.state.groups import regroup
+from shardwise.kernels.streams import AsyncScalar
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.ranks import on_every_rank, together
 from shardwise.parallel.structure import parameter_names

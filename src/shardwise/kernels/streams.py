@@ -138,3 +138,16 @@ class CudaRuntime(Runtime):
 
 def runtime_for(device: torch.device) -> Runtime:
     return CudaRuntime(device) if device.type == "cuda" else Runtime(device)
+
+
+class AsyncScalar:
+    """A scalar being copied to the host. `float()` waits for that copy, not for later GPU work."""
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self._on_host = scalar.to("cpu", non_blocking=True)
+        self._arrival = runtime_for(scalar.device).record_event()
+
+    def __float__(self) -> float:
+        if not self._arrival.query():
+            self._arrival.synchronize()
+        return float(self._on_host)
