@@ -123,3 +123,30 @@ def check_what_fsdp_remembers():
 
 def test_what_fsdp_remembers(ranks):
     ranks(2, check_what_fsdp_remembers)
+
+
+def test_a_custom_function_is_told_from_no_grad():
+    seen = []
+
+    class Watch(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            seen.append(internals.is_in_custom_function())
+            return value
+
+    Watch.apply(torch.ones(1))
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(internals.is_in_custom_function())
+    assert seen == [True, False, False, False]
+
+
+def test_forward_hooks_are_listed():
+    module = nn.Identity()
+    module.register_forward_pre_hook(repr)
+    module.register_forward_hook(print)
+    assert internals.forward_hooks_of(module) == [print]
+
+
+def test_leaves_are_mapped():
+    assert internals.map_leaves(str, (1, {"a": [2]})) == ("1", {"a": ["2"]})

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_paused: set[int] = set()  # the ids of the modules that `evaluating` has taken out of training mode
 
 
 def mark_random_state() -> Callable[[], None]:
@@ -31,11 +32,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
+    _paused.update(map(id, training))
     try:
         yield
     finally:
+        _paused.difference_update(map(id, training))
         for module in training:
             module.training = True
+
+
+def is_training(module: nn.Module) -> bool:
+    """Whether `module` is in training mode, or has left it only for a step of ZeroFlow."""
+    return module.training or id(module) in _paused
 
 
 @contextmanager
