@@ -207,13 +207,13 @@ def trace(name: str) -> Result:
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
 
-    from shardwise.finetune.loss import Loss
     from shardwise.plan.footprint import measure_footprint
     from shardwise.plan.machine import Machine
     from shardwise.plan.placement import Workload
     from shardwise.plan.request import Dtype, Precision, Request, Tier
     from shardwise.plan.search import candidate_plans
     from shardwise.plan.timing import assumed_rates
+    from shardwise.streaming.loss import tile_loss
 
     class LiveBytes(TorchDispatchMode):
         def __init__(self) -> None:
@@ -234,9 +234,11 @@ def trace(name: str) -> Result:
         model = job.build_model(cpu)
         for param in model.parameters() if offload_grads else ():
             param.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
-        loss, tokens = Loss(model, cpu), torch.zeros(job.batch, job.sequence, dtype=torch.long)
+        tile_loss(model)
+        tokens = torch.zeros(job.batch, job.sequence, dtype=torch.long)
         for _ in range(passes):
-            loss(tokens, tokens).backward()
+            output = model(tokens, shift_labels=tokens, use_cache=False, return_log_probs=True)
+            output.log_probs.sum().backward()
 
     request = Request(
         batch_size=passes * job.batch,

@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import simulated_gpu
 from shardwise import kernels
 from shardwise.cli import main
-from shardwise.finetune import loss
 from shardwise.plan import activations
 from shardwise.schedule.state import slices
+from shardwise.streaming import loss_tiles
 
 # A real GPU's workspaces would dwarf these models: the planner's benchmark is for hardware.
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("machine")]
@@ -100,7 +100,8 @@ def planned_and_peak(folder, scratch, shape, flags, scaled=True):
     changes = [(simulated_gpu.machine, "lag", 60 if "--offload-grads" in flags else 0)]
     if scaled:
         changes += [(slices, "CHUNK_BYTES", 256 << 10)]
-        changes += [(module, "LOSS_CHUNK_LOGITS", 1 << 15) for module in (activations, loss)]
+        changes += [(activations, "LOSS_CHUNK_LOGITS", 1 << 15)]
+        changes += [(loss_tiles, "TILE_TOKENS", 128), (loss_tiles, "TILE_VOCABULARY", 256)]
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before, had_group = torch.cuda.memory_allocated(), dist.is_initialized()

@@ -14,7 +14,6 @@ from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.config import RunConfig
 from shardwise.finetune.data.batches import Batch, Row
 from shardwise.finetune.isolation import isolates_examples
-from shardwise.finetune.loss import Loss
 from shardwise.finetune.micro_batches import MicroBatchRunner
 from shardwise.finetune.objective import CrossEntropy
 from shardwise.finetune.options import Packing
@@ -28,6 +27,7 @@ from shardwise.parallel.ranks import on_every_rank, together
 from shardwise.parallel.structure import parameter_names
 from shardwise.plan.machine import peak_memory
 from shardwise.plan.optimizers import parse_arguments
+from shardwise.streaming.loss import tile_loss
 
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
 
@@ -39,8 +39,8 @@ class TrainingLoop:
         self._config = config
         self.model = build_model(config, reporter).eval()
         self.optimizer = build_optimizer(self.model, config)
-        loss = Loss(self.model, config.machine.device)
-        self._objective = CrossEntropy(loss, config.machine.device)
+        tile_loss(self.model)
+        self._objective = CrossEntropy(self.model, config.machine.device)
         self._runner = MicroBatchRunner(
             self.model,
             self.optimizer,
@@ -49,12 +49,6 @@ class TrainingLoop:
             world_size=config.machine.ranks,
             seed=config.options.seed,
         )
-        if not loss.is_chunked:
-            reporter.note(
-                "logits",
-                "are computed all at once, which the memory estimate leaves out: this model's head "
-                "is more than a linear layer with a scale or a soft cap",
-            )
 
         self._unpacks_rows = config.options.packing is Packing.NONE
         if config.options.packing is Packing.ISOLATED:

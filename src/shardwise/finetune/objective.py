@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.finetune.data.batches import Batch
-from shardwise.finetune.loss import Loss
 from shardwise.finetune.transfers import to_device
 
 
@@ -35,15 +34,18 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """The next-token cross-entropy, averaged over target tokens."""
+    """The next-token cross-entropy, averaged over target tokens. The model needs `tile_loss`."""
 
-    summed_loss: Loss
+    model: nn.Module
     device: torch.device
 
     def count(self, batch: Batch) -> int:
         return batch.target_count
 
     def __call__(self, batch: Batch) -> LossAndMetrics:
-        positions = to_device(batch.positions, self.device) if batch.is_packed else None
-        inputs, targets = (to_device(each, self.device) for each in (batch.inputs, batch.targets))
-        return LossAndMetrics(self.summed_loss(inputs, targets, positions), {})
+        tensors = {"input_ids": batch.inputs, "shift_labels": batch.targets}
+        if batch.is_packed:  # Given positions and no mask, transformers isolates packed examples.
+            tensors["position_ids"] = batch.positions
+        inputs = {name: to_device(tensor, self.device) for name, tensor in tensors.items()}
+        output = self.model(**inputs, use_cache=False, return_log_probs=True)
+        return LossAndMetrics(-output.log_probs.sum(), {})
