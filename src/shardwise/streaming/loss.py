@@ -118,6 +118,8 @@ def _log_probs(model: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> A
         if labels is None:
             raise ValueError("return_log_probs=True needs the keyword labels or shift_labels")
         targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    if not args[1:] and "use_cache" in inspect.signature(type(model).forward).parameters:
+        kwargs["use_cache"] = False  # The output has no place for a cache.
     with _DeferredHead(model, [targets], ignore_index):
         output = forward(*args, **kwargs | {"return_dict": True})
     logits = output.logits
