@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import shardwise as sw
 from shardwise.streaming import loss_tiles
-from shardwise.streaming.loss import tile_loss
+from shardwise.streaming.loss import tile_loss, untile_loss
 from support.libraries import needs
 
 pytestmark = pytest.mark.filterwarnings("error:.*whole logits")
@@ -307,6 +307,42 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
     ours = run(model)
     assert ours[0].logits is None
     assert_same(ours, run(build()))
+
+
+def test_the_tiled_loss_can_be_turned_off_and_on():
+    model = tiled(build())
+    untile_loss(model)
+    assert run(model)[0].logits is not None
+    assert run(tiled(model))[0].logits is None
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model = tiled(build())
+    run(model)
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    assert weight() is None
+
+
+@needs("accelerate")
+def test_accelerate_may_wrap_and_unwrap_the_forward():
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    model = accelerator.prepare(tiled(build()))
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert_same(run(model), run(build(), autocast=True), 3e-2)
+    assert model(INPUTS, labels=LABELS, return_log_probs=True).log_probs.shape == LABELS.shape
+    ours = run(accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False))
+    assert ours[0].logits is None
+    assert_same(ours, run(build()))
+    assert inspect.signature(model.forward) == inspect.signature(build().forward)
+
+
+def test_a_compiled_forward_without_labels_is_one_graph():
+    model = torch.compile(tiled(build()), backend="eager", fullgraph=True)
+    assert torch.equal(model(INPUTS, use_cache=False).logits, build()(INPUTS).logits)
 
 
 def test_a_model_may_get_its_weights_and_its_head_later():

@@ -7,6 +7,7 @@ that returns a placeholder (`loss_logits.py`), whose cross-entropy runs in tiles
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -39,10 +40,19 @@ def tile_loss(model: nn.Module) -> None:
         model: The model, which may be inside PEFT, DDP or `torch.compile`, and may be sharded.
     """
     causal = causal_model_in(model)
-    if causal is not None and _STATE not in vars(causal):
+    if causal is None:
+        return
+    if _STATE not in vars(causal):
         vars(causal)[_STATE] = _State(vars(causal).get("forward"))
         # PEFT calls `forward` directly, so hooks would not do.
         causal.forward = _Method(_TiledForward(type(causal).forward), causal)
+    getattr(causal, _STATE).tiles_own_loss = True
+
+
+def untile_loss(model: nn.Module) -> None:
+    """Make a model that has been through `tile_loss` return logits with its loss again."""
+    if state := getattr(causal_model_in(model), _STATE, None):
+        state.tiles_own_loss = False
 
 
 def causal_model_in(model: nn.Module) -> Any:
@@ -61,15 +71,35 @@ class _State:
     """Is kept on the model, because a deep copy of a method shares the method's function."""
 
     earlier_forward: Callable[..., Any] | None  # that the instance had, in front of its class's
+    tiles_own_loss: bool = True
     has_warned: bool = False
 
 
-class _Method(partial[Any]):
-    """A bound method that survives pickling, which looks a real one up again by its name."""
+class _Method:
+    """A bound method that survives pickling, which looks a real one up again by its name.
+
+    Accelerate wraps its `__func__`, and binds that again.
+    """
+
+    def __init__(self, function: "_TiledForward", model: nn.Module) -> None:
+        self.__func__ = function
+        self._model = weakref.ref(model)  # so that `del model` frees the weights at once
 
     @property
-    def __func__(self) -> Callable[..., Any]:  # Accelerate wraps this, and binds it again.
-        return self.func
+    def __self__(self) -> nn.Module:
+        if (model := self._model()) is None:
+            raise ReferenceError("the model of this forward has been deleted")
+        return model
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(partial(self.__func__, self.__self__))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__func__, self.__self__)
 
 
 @dataclass(frozen=True)
@@ -82,14 +112,15 @@ class _TiledForward:
         return inspect.signature(self.original)
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        forward = getattr(model, _STATE).earlier_forward or partial(self.original, model)
+        state: _State = getattr(model, _STATE)
+        forward = state.earlier_forward or partial(self.original, model)
         if kwargs.pop("return_log_probs", False):
             return _log_probs(model, forward, args, kwargs)
         labels = kwargs.get("labels")
         if labels is None and len(args) > 1:
             names = list(self.__signature__.parameters)[1:]
             labels = dict(zip(names, args, strict=False)).get("labels")
-        if labels is None or not is_training(model):
+        if labels is None or not (state.tiles_own_loss and is_training(model)):
             return forward(*args, **kwargs)
         return _loss(model, forward, labels, args, kwargs)
 
