@@ -153,6 +153,8 @@ def test_a_disk_fault_is_an_error_and_not_a_bus_error(tmp_path, fault):
         ({"params": "cpu", "stage": 1}, "needs stage 2 or 3"),
         ({"params": "disk"}, "needs a folder"),
         ({"params": "cpu", "path": "swap"}, "nothing else takes"),
+        ({"device_budget": "1GiB"}, "no meaning with params='device'"),
+        ({"params": "cpu", "device_budget": "plenty"}, "device_budget: 'plenty' is not a size"),
     ],
 )
 def test_bad_options(keywords, message):

@@ -26,11 +26,13 @@ def build(
     seed=0,
     stage=None,
     params="device",
+    device_budget=0,
     **keywords,
 ):
     model = awkward(dtype, device, seed=seed)
     if stage is not None:
-        model = sw.shard(model, stage, params=params, path=SWAP if params == "disk" else None)
+        path = SWAP if params == "disk" else None
+        model = sw.shard(model, stage, params=params, path=path, device_budget=device_budget)
     optimizer = optimizer_class(two_groups(model), lr=1e-3, model=model, **keywords)
     return model, optimizer
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import UnreducedGuard, relay_of
-from shardwise.parallel.fsdp import apply_fsdp, check_dtypes
+from shardwise.parallel.fsdp import apply_fsdp, check_dtypes, self_contained
 from shardwise.parallel.guards import guard_ddp, guard_fsdp, remove_guards
 from shardwise.parallel.internals import is_flattened
 from shardwise.parallel.internals.fsdp import sharded_parameters
@@ -20,12 +20,13 @@ from shardwise.parallel.launch import join_processes
 from shardwise.parallel.layout import Sharding, can_be_sharded, is_dtensor
 from shardwise.parallel.meta import note_unset_buffers
 from shardwise.parallel.methods import adapt_methods
-from shardwise.parallel.offload import ParamOffload
+from shardwise.parallel.offload import ParamOffload, blocks_within
 from shardwise.parallel.ranks import on_every_rank, side_group
 from shardwise.parallel.recovery import guard_passes
 from shardwise.parallel.state import parallel_state
 from shardwise.parallel.structure import Blocks, choose_blocks, unwrap
 from shardwise.storage.policy import TIERS
+from shardwise.storage.sizes import parse_bytes
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -37,6 +38,7 @@ def shard(
     *,
     params: Literal["device", "cpu", "disk"] = "device",
     path: str | os.PathLike[str] | None = None,
+    device_budget: int | str = 0,
     mesh: "DeviceMesh | None" = None,
     blocks: Blocks | None = None,
     reduce_dtype: torch.dtype | None = None,
@@ -57,6 +59,9 @@ def shard(
             "device", or at stages 2 and 3 in host memory ("cpu") or files ("disk"). Each block is
             then copied to the device for forward and backward, and is updated on the CPU.
         path: With "disk", the folder under which each process creates a private one for its files.
+        device_budget: With "cpu" or "disk", how much device memory each process may fill with the
+            first blocks' shards and gradients, which then stay there and are updated there. A
+            number of bytes, or a string such as "8GiB". It must be the same on every rank.
         mesh: The ranks to use; all of them by default. At stages 2 and 3 a 2-D mesh is HSDP:
             replicas along its first dimension and shards along its second.
         blocks: At stages 2 and 3, the modules that are gathered one at a time, or their classes.
@@ -73,6 +78,7 @@ def shard(
     """
     _check(model, stage, mesh, reduce_dtype)
     _check_offload(stage, params, path)
+    budget = _parse_budget(device_budget, params)
     chosen = choose_blocks(model, blocks)
     if stage >= 2:
         check_dtypes(model, chosen)
@@ -82,13 +88,16 @@ def shard(
     device = join_processes(device_type, gpus.pop() if len(gpus) == 1 else None)
     mesh = _complete(mesh, device)
     if mesh.size() == world_size():
-        _require_one_model(model)
+        _require_one_model(model, budget)
     remove_guards(model)
     if stage >= 2:
         if blocks is not None:
             parallel_state(unwrap(model)).blocks = list(map(ref, chosen))
         note_unset_buffers(model)
-        offload = None if params == "device" else ParamOffload(model, device, mesh.shape[-1], path)
+        offload = None
+        if params != "device":
+            resident = blocks_within(budget, self_contained(model, chosen), mesh.shape[-1])
+            offload = ParamOffload(model, device, mesh.shape[-1], path, resident)
         apply_fsdp(
             model,
             chosen,
@@ -160,12 +169,26 @@ def _check_offload(stage: int, params: str, path: str | os.PathLike[str] | None)
         raise ValueError("params='disk' needs a folder as path=, which nothing else takes")
 
 
-def _require_one_model(model: nn.Module) -> None:
-    """Raise if the ranks' models differ, which would hang their broadcasts."""
+def _parse_budget(device_budget: int | str, params: str) -> int:
+    try:
+        budget = parse_bytes(device_budget)
+    except ValueError as error:
+        raise ValueError(f"device_budget: {error}") from None
+    if budget and params == "device":
+        raise ValueError(
+            "device_budget has no meaning with params='device', which keeps every block there; "
+            "use it with params='cpu' or 'disk'"
+        )
+    return budget
+
+
+def _require_one_model(model: nn.Module, budget: int) -> None:
+    """Raise if the ranks' models or budgets differ, which would hang their collectives."""
     own = [
         f"{name} as {tensor.dtype} {tuple(tensor.shape)}{' with no values' * tensor.is_meta}"
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
     ]
+    own.append(f"a device_budget of {budget} bytes")
     first, *others = on_every_rank(lambda: own)
     for rank, other in enumerate(others, start=1):
         for here, there in zip_longest(first, other, fillvalue="nothing more"):

@@ -32,7 +32,12 @@ def apply_fsdp(
     offload: ParamOffload | None,
 ) -> None:
     """Apply `fully_shard` to each block and then to `model`, starting from rank 0's weights."""
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import (
+        CPUOffloadPolicy,
+        MixedPrecisionPolicy,
+        OffloadPolicy,
+        fully_shard,
+    )
 
     ignored = {param for param in model.parameters() if not can_be_sharded(param)}
     options: dict[str, Any] = {
@@ -42,17 +47,17 @@ def apply_fsdp(
     }
     if keep_gathered:
         options["reshard_after_forward"] = False
-    if offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
     # Shard one block at a time, so that the device never holds the whole model.
     copied: set[int] = set()
-    for module in (*_self_contained(model, blocks), model):
+    for module in (*_inner_first(model, self_contained(model, blocks)), model):
         whole = dict(module.named_parameters())
         given = {name: param.data for name, param in whole.items() if id(param) not in copied}
         for tensor in (*whole.values(), *module.buffers()):
             if id(tensor) not in copied:
                 _copy_from_first_rank(tensor, mesh, device)
-        fully_shard(module, **options)
+        is_offloaded = offload and module not in offload.resident
+        policy = CPUOffloadPolicy(pin_memory=False) if is_offloaded else OffloadPolicy()
+        fully_shard(module, offload_policy=policy, **options)
         if offload:
             offload.adopt(units_of(module))
         for name, shard in module.named_parameters():
@@ -76,7 +81,7 @@ def apply_fsdp(
 def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """Raise if a block mixes dtypes, since FSDP2 reduces a block's gradients in one buffer."""
     names = {id(param): name for name, param in model.named_parameters() if can_be_sharded(param)}
-    for module in (*_self_contained(model, blocks), model):
+    for module in (*_inner_first(model, self_contained(model, blocks)), model):
         own = {names.pop(id(p)): p for p in module.parameters() if id(p) in names}
         examples = {param.dtype: name for name, param in own.items() if param.requires_grad}
         if len(examples) > 1:
@@ -106,8 +111,8 @@ def _average_scalars(model: nn.Module, mesh: "DeviceMesh", lockstep: Lockstep) -
     model.register_forward_pre_hook(hook_again)
 
 
-def _self_contained(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """Return the blocks that share no parameter with the rest of the model, inner ones first.
+def self_contained(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """Return the blocks that share no parameter with the rest of the model, in its order.
 
     The other blocks are sharded with the root module, so that their weights stay tied.
     """
@@ -121,7 +126,13 @@ def _self_contained(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Mo
         # A block that is listed twice would have its gradients reduced in two parts.
         return len(names[block]) == 1 and all(uses[key] == count for key, count in inside.items())
 
-    return sorted(filter(is_self_contained, blocks), key=lambda block: -names[block][0].count("."))
+    chosen = set(blocks)
+    return [module for module in names if module in chosen and is_self_contained(module)]
+
+
+def _inner_first(model: nn.Module, modules: Sequence[nn.Module]) -> list[nn.Module]:
+    depths = {module: name.count(".") for name, module in model.named_modules()}
+    return sorted(modules, key=lambda module: -depths[module])
 
 
 def _copy_from_first_rank(tensor: Tensor, mesh: "DeviceMesh", device: torch.device) -> None:

@@ -5,7 +5,7 @@ and fetches nothing ahead in a single process.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.parallel.internals.fsdp import Shard, Unit
+from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.prefetch import Prefetcher
 from shardwise.storage import paging
 from shardwise.storage.arena import Arena
@@ -23,8 +24,32 @@ from shardwise.storage.scratch import ScratchFolder
 _ATTRIBUTE = "_shardwise_offload"
 
 
+def blocks_within(budget: int, blocks: Sequence[nn.Module], ranks: int) -> list[nn.Module]:
+    """The first `blocks`, as far as one rank's shards and their gradients fit in `budget` bytes."""
+    counted: set[nn.Module] = set()  # a block may be inside an earlier one
+    for index, block in enumerate(blocks):
+        if block not in counted:
+            budget -= _shard_and_gradient_bytes(block.parameters(), ranks)
+            counted.update(block.modules())
+        if budget < 0:
+            return list(blocks[:index])
+    return list(blocks)
+
+
+def _shard_and_gradient_bytes(params: Iterable[Tensor], ranks: int) -> int:
+    return sum(
+        -(-len(param) // ranks) * (param.nbytes // len(param)) * (1 + param.requires_grad)
+        for param in params
+        if can_be_sharded(param)
+    )
+
+
 class ParamOffload:
-    """Stores a model's shards and their gradients in files under `path`, or else in host memory."""
+    """Stores a model's shards and their gradients in files under `path`, or else in host memory.
+
+    Args:
+        resident: The blocks whose shards and gradients stay on the device.
+    """
 
     def __init__(
         self,
@@ -32,14 +57,19 @@ class ParamOffload:
         device: torch.device,
         ranks: int,
         path: str | os.PathLike[str] | None,
+        resident: Collection[nn.Module],
     ) -> None:
+        self.resident = set(resident)
         self._device = device
         self._folder = None if path is None else ScratchFolder(path)
         if self._folder:  # check for space before the model is changed
-            whole = sum(param.nbytes * (1 + param.requires_grad) for param in model.parameters())
-            require_space(whole // ranks, self._folder, "offloaded weights and gradients")
+            kept = {id(param) for block in resident for param in block.parameters()}
+            offloaded = (param for param in model.parameters() if id(param) not in kept)
+            nbytes = _shard_and_gradient_bytes(offloaded, ranks)
+            require_space(nbytes, self._folder, "offloaded weights and gradients")
         self._prefetcher = Prefetcher(device)
         self._units: list[Unit] = []
+        self._resident_units: list[Unit] = []
         self._adopted: set[int] = set()
         self._weights: dict[Shard, tuple[Extent, int]] = {}  # with their addresses
         self._gradients: dict[Shard, tuple[Extent, Tensor]] = {}
@@ -55,6 +85,9 @@ class ParamOffload:
         """Offload the shards of those `units` that are not offloaded yet."""
         for unit in (unit for unit in units if id(unit.group) not in self._adopted):
             self._adopted.add(id(unit.group))
+            if unit.module in self.resident:
+                self._resident_units.append(unit)
+                continue
             self._units.append(unit)
             for shard in unit.shards:
                 fetch = partial(self._prefetcher.fetch, unit, shard)
@@ -71,6 +104,10 @@ class ParamOffload:
         self._prefetcher.start_pass()
         for unit in self._units:
             self._offload(unit)  # `to_empty` and `to` give a parameter ordinary memory
+        for shard in (shard for unit in self._resident_units for shard in unit.shards):
+            if shard.padded.device != self._device and not shard.padded.is_meta:
+                with torch.inference_mode(False), torch.no_grad():
+                    shard.move_to(shard.padded.to(self._device))
 
     def _offload(self, unit: Unit, *, also_meta: bool = False) -> None:
         elsewhere = [

@@ -42,10 +42,14 @@ def measure_each(batch: Batch) -> None:
 
 
 def to_host(scalars: Sequence[Tensor]) -> Tensor:
-    """Copy fp64 scalars into one vector on the host, in one transfer if they share a device."""
-    if not scalars:
-        return torch.zeros(0, dtype=torch.float64, device="cpu")
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).cpu()
+    """Copy fp64 scalars into one vector on the host, in one transfer for each device."""
+    by_device = defaultdict(list)
+    for index, scalar in enumerate(scalars):
+        by_device[scalar.device].append(index)
+    vector = torch.zeros(len(scalars), dtype=torch.float64, device="cpu")
+    for indices in by_device.values():
+        vector[indices] = torch.stack([scalars[index] for index in indices]).cpu()
+    return vector
 
 
 def _measure_tiles(batch: Batch) -> None:
