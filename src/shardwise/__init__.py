@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from shardwise.schedule.rule import Rule as Rule
     from shardwise.schedule.rule import State as State
     from shardwise.storage.policy import Storage as Storage
+    from shardwise.streaming.recompute import recompute as recompute
 
 # Each name's module, which is imported on first use so that the command line starts without torch.
 _MODULES = {
@@ -52,6 +53,7 @@ _MODULES = {
     "from_deepspeed_config": "integrations.deepspeed_setup",
     "full_state_dict": "checkpoint.gather",
     "load": "checkpoint.loading",
+    "recompute": "streaming.recompute",
     "save": "checkpoint.saving",
     "shard": "parallel.engines",
 }

@@ -1,0 +1,171 @@
+"""A block's forward under `recompute`: what it slices, and where its inputs wait for backward."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.parallel.internals import write_count
+from shardwise.streaming import nested, slices, trial
+from shardwise.streaming.calls import Call, Effects, apply_effects
+from shardwise.streaming.host_inputs import HostInputs
+from shardwise.streaming.override import ForwardOverride
+
+
+@dataclass
+class BlockSettings:
+    """What the blocks of one model share."""
+
+    micro_batch_size: int | None
+    offload: bool
+    host_inputs: dict[torch.device, HostInputs] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockSettings, (self.micro_batch_size, self.offload)
+
+
+class BlockForward(ForwardOverride):
+    def __init__(self, block: nn.Module, settings: BlockSettings) -> None:
+        super().__init__(block)
+        self._settings = settings
+        #: For each kind of call, `Slicing.outputs`, or why it cannot be sliced.
+        self._trials: dict[Any, list[bool] | str] = {}
+        #: Whether it has had to run a batch of several micro-batches whole.
+        self.ran_unsliced = False
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call, tensors = Call.of(self.__wrapped__, args, kwargs)
+        # Flex attention's mask has rows that we cannot cut, but nothing changes it.
+        objects = [type(each).__name__ for each in call.constants if not trial.is_plain_value(each)]
+        if stateful := [name for name in objects if name != "BlockMask"]:
+            if torch.is_grad_enabled():  # otherwise this is generation, with its cache
+                self.ran_unsliced = True
+                self._warn(
+                    f"is given a {stateful[0]}, which a second forward might change again, so it "
+                    "is neither sliced nor recomputed; if that is a cache, pass use_cache=False"
+                )
+            return self.__wrapped__(*args, **kwargs)
+
+        modules = list(self.module.modules())
+        slicing = self._choose_slicing(modules, call, tensors, objects)
+        if tensors and torch.is_grad_enabled():
+            return apply_effects(self._checkpoint(modules, call, tensors, slicing), args, kwargs)
+        if slicing:
+            return apply_effects(slices.run_in_slices(call, tensors, slicing), args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _choose_slicing(
+        self, modules: list[nn.Module], call: Call, tensors: list[Tensor], objects: list[str]
+    ) -> slices.Slicing | None:
+        size = self._settings.micro_batch_size
+        rows = len(tensors[0]) if tensors and tensors[0].ndim else 0
+        if size is None or rows <= size:
+            return None
+        is_cut = tuple(tensor.shape[:1] == (rows,) for tensor in tensors)
+        key = call.signature, is_cut, tuple(module.training for module in modules)
+        try:
+            if objects:
+                raise trial.CannotSliceError(f"is given a {objects[0]}")
+            _require_no_list_of_rows(call, rows)
+            trial.require_no_hooks(modules[1:])
+        except trial.CannotSliceError as error:
+            outputs: list[bool] | str = str(error)
+        else:
+            if key not in self._trials:
+                self._trials[key] = _try_two_rows(modules, call, tensors, is_cut)
+            outputs = self._trials[key]
+        if isinstance(outputs, str):
+            self.ran_unsliced = True
+            self._warn(f"{outputs}, so it runs each batch whole, not by micro_batch_size")
+            return None
+        return slices.Slicing(size, is_cut, outputs)
+
+    def _checkpoint(
+        self,
+        modules: list[nn.Module],
+        call: Call,
+        tensors: list[Tensor],
+        slicing: slices.Slicing | None,
+    ) -> Effects:
+        offloaded = _hidden_states(tensors) if self._settings.offload else []
+        # They come back contiguous, and the recomputation must take the same path as the forward.
+        tensors = [t.contiguous() if i in offloaded else t for i, t in enumerate(tensors)]
+        writes = list(map(write_count, tensors))
+        with ExitStack() as stack:
+            load = slices.save_for_backward(
+                [t for i, t in enumerate(tensors) if i not in offloaded]
+            )
+            if offloaded:
+                memory = self._host_inputs(tensors[0].device)
+                copy, downloaded = memory.download([tensors[index] for index in offloaded])
+                stack.callback(memory.wait, downloaded)  # before the caller frees the inputs
+                load = _Merge(load, copy.upload, offloaded)
+            effects = slices.checkpoint_in_slices(modules, call, tensors, slicing, load)
+        if list(map(write_count, tensors)) != writes:
+            raise ValueError(
+                f"{type(self.module).__name__} changes its input in place, so it cannot be "
+                "recomputed; make that operation out of place, or leave it out of blocks="
+            )
+        return effects
+
+    def _host_inputs(self, device: torch.device) -> HostInputs:
+        if device not in self._settings.host_inputs:
+            self._settings.host_inputs[device] = HostInputs(device)
+        return self._settings.host_inputs[device]
+
+    def _warn(self, predicate: str) -> None:
+        # By its class, so that Python shows one warning for all the layers.
+        message = f"shardwise.recompute: {type(self.module).__name__} {predicate}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _try_two_rows(
+    modules: list[nn.Module], call: Call, tensors: list[Tensor], is_cut: Sequence[bool]
+) -> list[bool] | str:
+    first, *others = (t[:2] if cut else t for t, cut in zip(tensors, is_cut, strict=True))
+    try:
+        return trial.try_slices(modules, call, [trial.noise_like(first), *others], is_cut)
+    except trial.CannotSliceError as error:
+        return str(error)
+
+
+def _require_no_list_of_rows(call: Call, rows: int) -> None:
+    """A trial would pass such a list if its first two items happened to be equal."""
+    args, kwargs = call.arguments
+    for each in nested.walk({**dict(enumerate(args)), **kwargs}):
+        is_of_values = isinstance(each, tuple) and all(map(trial.is_plain_value, each))
+        if (isinstance(each, list) or is_of_values) and len(each) == rows:
+            raise trial.CannotSliceError("is given a list that may have an item for each row")
+
+
+def _hidden_states(tensors: Sequence[Tensor]) -> list[int]:
+    """Return which inputs are worth offloading: not masks or rotary tables, which blocks share."""
+    first = tensors[0]
+    if not (first.is_cuda and first.numel()):
+        return []
+    return [
+        index
+        for index, tensor in enumerate(tensors)
+        if tensor is first
+        or (tensor.requires_grad and (tensor.shape, tensor.device) == (first.shape, first.device))
+    ]
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """Loads a block's inputs, of which those at the ascending `indices` come from `others`."""
+
+    load: Callable[[], Sequence[Tensor]]
+    others: Callable[[], Sequence[Tensor]]
+    indices: Sequence[int]
+
+    def __call__(self) -> Sequence[Tensor]:
+        tensors = list(self.load())
+        for index, tensor in zip(self.indices, self.others(), strict=True):
+            tensors.insert(index, tensor)
+        return tensors
