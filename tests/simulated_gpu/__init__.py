@@ -41,12 +41,22 @@ def install(
     if is_installed:
         return
     is_installed = True
-    from simulated_gpu import attention, clocks, collectives, cuda_api, launches, native, tensors
+    from simulated_gpu import (
+        attention,
+        clocks,
+        collectives,
+        cuda_api,
+        launches,
+        native,
+        tensors,
+        varlen,
+    )
     from simulated_gpu.checks import machine
 
     machine.capacity, machine.can_pin, machine.fault_log = memory, can_pin, fault_log
     native.library.set_callback(machine.callback)
     atexit.register(native.library.set_callback, None)
+    varlen.install()  # The device gets each operator that has a CPU kernel by now.
     native.library.install(gpus)
     clocks.follow_threads()
     cuda_api.install(gpus)

@@ -22,6 +22,18 @@ def _is_fused(query: Tensor, key: Tensor, mask: Tensor | None, dropout: float) -
     )
 
 
+def _can_use_flash(params: cuda.SDPAParams, debug: bool = False) -> bool:
+    inputs = params.query, params.key, params.value
+    return (
+        cuda.flash_sdp_enabled()
+        and params.attn_mask is None
+        and {each.dtype for each in inputs} in ({torch.float16}, {torch.bfloat16})
+        and all(each.is_cuda and each.stride(-1) == 1 for each in inputs)
+        and params.query.shape[-1] == params.value.shape[-1] <= 256
+        and (params.enable_gqa or params.query.shape[1] == params.key.shape[1])
+    )
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -46,6 +58,7 @@ def _attention(
 
 
 def install() -> None:
+    cuda.can_use_flash_attention = _can_use_flash
     with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
         for key in ("AutogradCUDA", "CUDA"):
             _aten.impl("scaled_dot_product_attention", _attention, key)
