@@ -152,7 +152,7 @@ def test_compact_state_is_one_run_on_every_tier(finetune, model_dir, tmp_path):
 def test_a_steady_step_waits_once_and_not_for_its_update(
     finetune, machine, after_each_step, monkeypatch, switches
 ):
-    """That is for the gradient norm, or else the loss. transformers adds a wait to each forward."""
+    """That is for the gradient norm, or else the loss. Each forward also reads its packing."""
     monkeypatch.setattr(machine, "lag", math.inf)  # No work finishes unless it is waited for.
     steps = []
 
@@ -166,9 +166,10 @@ def test_a_steady_step_waits_once_and_not_for_its_update(
     assert finetune(*switches.split(), micro_batch_size=2, dtype="bfloat16").status == 0
     assert len(steps) == 4
     for counters, places, is_updating in steps[1:]:
-        own = [n for place, n in places.items() if not place.startswith("transformers/")]
+        for_masks = ("transformers/", "attention/")
+        own = [n for place, n in places.items() if not place.startswith(for_masks)]
         assert (own, counters["up pageable"]) == ([1], 0), places
-        assert counters["syncs"] <= 1 + 2, places
+        assert counters["syncs"] <= 1 + 2 * 2, places
         assert is_updating or "--tier cpu" in switches
 
 

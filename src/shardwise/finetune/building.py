@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import shardwise as sw
-from shardwise.finetune.attention import keep_attention_fused
 from shardwise.finetune.config import RunConfig
 from shardwise.finetune.pretrained import enable_activation_checkpointing
 from shardwise.finetune.progress import Reporter
@@ -19,6 +18,7 @@ from shardwise.parallel.ranks import together
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Overlap, Tier
 from shardwise.storage.host import require_host_memory
+from shardwise.streaming.attention import attend_by_segment
 
 _OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
     Overlap.NONE: None,
@@ -31,7 +31,6 @@ _MALLOC_SETTINGS = {-1: 32 << 20, -3: 1 << 20}
 
 def build_model(config: RunConfig, reporter: Reporter) -> nn.Module:
     """Load the starting weights, streaming them if possible, and return the model to train."""
-    keep_attention_fused()
     if config.placement.stage in (2, 3) and not config.machine.has_gpu:
         _allocate_tensors_with_mmap()
     folder = together(config.pretrained.safetensors_folder, ValueError)
@@ -119,6 +118,7 @@ def _allocate_parameters(meta_model: nn.Module, device: torch.device) -> None:
 def _prepare(config: RunConfig, model: PreTrainedModel) -> PreTrainedModel:
     if config.placement.activation_checkpointing:
         enable_activation_checkpointing(model)
+    attend_by_segment(model)
     model.eval()  # as `from_pretrained` leaves it
     return model
 

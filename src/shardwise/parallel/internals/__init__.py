@@ -37,6 +37,14 @@ def is_replica(module: nn.Module) -> bool:
     return bool(getattr(module, "_is_replica", False))
 
 
+def tensor_without_data(
+    cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, which has a shape but no memory."""
+    strides = [0] * len(shape)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the current backward pass ends, after DDP has written the gradients."""
     engine = torch.autograd.Variable._execution_engine
