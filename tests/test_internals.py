@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor import Shard
 
 from shardwise.parallel import internals
-from shardwise.parallel.internals import fsdp
+from shardwise.parallel.internals import fsdp, modules
 
 
 def test_wrapper_attributes():
@@ -145,8 +145,5 @@ def test_forward_hooks_are_listed():
     module = nn.Identity()
     module.register_forward_pre_hook(repr)
     module.register_forward_hook(print)
-    assert internals.forward_hooks_of(module) == [print]
-
-
-def test_leaves_are_mapped():
-    assert internals.map_leaves(str, (1, {"a": [2]})) == ("1", {"a": ["2"]})
+    assert modules.output_hooks_of(module) == [print]
+    assert modules.forward_hooks_of(module) == [repr, print]

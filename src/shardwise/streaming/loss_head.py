@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.parallel.internals import forward_hooks_of
+from shardwise.parallel.internals.modules import output_hooks_of
 from shardwise.parallel.layout import is_dtensor
 from shardwise.streaming.loss_tiles import LogitsTransform, target_log_probs
 
@@ -45,7 +45,7 @@ def obstacle_in(head: nn.Module | None) -> str | None:
             if hasattr(param, "__tensor_flatten__") and not is_dtensor(param):
                 return f"its head's weight is a {type(param).__name__}"
     for module in head.modules():
-        for hook in forward_hooks_of(module):
+        for hook in output_hooks_of(module):
             if not (getattr(hook, "__module__", None) or "").startswith(_HOOKS_FOR_ANY_OUTPUT):
                 return "a forward hook reads the output of its head"
     return None

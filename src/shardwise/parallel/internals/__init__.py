@@ -61,16 +61,6 @@ def is_in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that are given the module's output."""
-    return list(module._forward_hooks.values())
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `function` to everything in nested lists, tuples and dicts."""
-    return torch.utils._pytree.tree_map(function, tree)
-
-
 def running_calls(module: nn.Module) -> int:
     """How many nested calls of `module` the calling thread is inside."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -17,6 +17,11 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def output_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that are given the module's output."""
+    return list(module._forward_hooks.values())
+
+
 @contextmanager
 def parameters_replaced(
     modules: Iterable[nn.Module], replacements: Mapping[int, Tensor]
