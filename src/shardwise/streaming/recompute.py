@@ -75,6 +75,7 @@ def recompute(
         BlockForward(block, settings)
     for module in dict.fromkeys(token_wise_modules(inner, set(chosen))):
         TiledForward(module)
+    (tile_loss if tiled_loss else untile_loss)(model)
     _hook_once(inner, _refuse_data_parallel)
     for module in inner.modules():
         if hasattr(type(module), "base_model_prefix"):  # a model of transformers
