@@ -12,6 +12,7 @@ from shardwise.parallel.internals.modules import forward_hooks_of
 from shardwise.parallel.state import parallel_state
 from shardwise.parallel.structure import Blocks, blocks_of, choose_blocks, unwrap
 from shardwise.streaming.blocks import BlockForward, BlockSettings
+from shardwise.streaming.loss import tile_loss, untile_loss
 from shardwise.streaming.tiles import TiledForward, token_wise_modules
 
 Model = TypeVar("Model", bound=nn.Module)
