@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from support.battery import assert_follow_one_plain_process, sampled, ten_steps
-from support.models import Block, awkward, tokens, two_groups
+from support.models import Awkward, Block, awkward, tokens, two_groups
 from support.training import assert_close, assert_identical, build, run, train
 
 pytestmark = pytest.mark.gpu
@@ -61,7 +61,8 @@ def resume_on_meta(path):
     sw.save(path, *first)
     losses = train(*first, range(2, 4))
 
-    model = awkward(device="meta")
+    with torch.device("meta"):
+        model = Awkward()
     model = sw.shard(model, **one_block(size))
     optimizer = sw.AdamW(two_groups(model), model=model, **keywords)
     sw.load(path, model, optimizer)
