@@ -18,8 +18,8 @@ from torch.utils.hooks import RemovableHandle
 from shardwise.kernels.streams import Runtime
 from shardwise.parallel.internals import is_replica
 from shardwise.parallel.internals.fsdp import register_all_gather_pre_hook
+from shardwise.parallel.param_guards import guard_weights, release_weights
 from shardwise.parallel.structure import blocks_of, own_parameters
-from shardwise.schedule.attach.param_guards import guard_weights, release_weights
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.hooks import EagerHook, WeakHook
 from shardwise.schedule.state.param_state import ParamState

@@ -10,7 +10,7 @@ from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import relay_of, wrappers_of
 from shardwise.parallel.internals import after_backward
 from shardwise.parallel.layout import is_dtensor
-from shardwise.schedule.attach.param_guards import clear_gradient
+from shardwise.parallel.param_guards import clear_gradient
 from shardwise.schedule.attach.taken_grads import TakenGradients
 from shardwise.schedule.hooks import WeakHook
 from shardwise.schedule.state.param_state import ParamState, sparse_gradient_error

@@ -8,7 +8,7 @@ from types import FrameType
 from weakref import ref
 
 from shardwise.parallel.internals import clipping_limit
-from shardwise.schedule.attach.param_guards import guard_gradient, release_gradient
+from shardwise.parallel.param_guards import guard_gradient, release_gradient
 from shardwise.schedule.settings import Settings
 from shardwise.schedule.state.param_state import ParamState
 from shardwise.schedule.step.collect import GradCollector
