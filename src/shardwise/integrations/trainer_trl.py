@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from shardwise.integrations.trainer_trl_head import gather_head_for_trl
 from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.layout import Layout, is_dtensor
 from shardwise.parallel.ranks import on_every_rank
@@ -21,6 +22,7 @@ def constructing_trainer(arguments: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for model in given:
             if isinstance(model, nn.Module) and sharded_parameters(model):
+                gather_head_for_trl(model)
                 if hashes_weights:
                     stack.enter_context(model.register_state_dict_post_hook(_digest_shards))
                 if hasattr(type(model), "add_adapter"):
