@@ -1,6 +1,7 @@
 """Runs shardwise's optimizers under transformers' `Trainer`, or any trainer built on it."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -27,6 +28,7 @@ from shardwise.parallel.internals.fsdp import (
 )
 from shardwise.parallel.layout import is_dtensor
 from shardwise.parallel.recovery import guard_passes
+from shardwise.streaming.loss import has_tiled_loss, needing_no_logits
 
 Inputs = dict[str, Any]
 
@@ -124,6 +126,23 @@ class TrainerMixin(CheckpointMethods):
         run = self._forwards_and_backwards if ours.traits.uses_gradients else self._forwards
         total: Tensor = ours.step(partial(run, model, batches))
         return total.detach().to(self.args.device)
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        with needing_no_logits(self.model) if prediction_loss_only else nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        stack: ExitStack = super().compute_loss_context_manager()
+        if has_tiled_loss(self.model):
+            stack.enter_context(_explaining_missing_logits())
+        return stack
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._measures_norm and self._ours.grad_norm is not None:
@@ -255,6 +274,20 @@ class Trainer(TrainerMixin, transformers.Trainer):
         optimizer_cls_and_kwargs: An optimizer class and its keywords, as for `TrainerMixin`. For
             example, `(sw.AdamW, {"storage": sw.Storage("cpu")})` offloads the state.
     """
+
+
+@contextmanager
+def _explaining_missing_logits() -> Iterator[None]:
+    """Add the cause to the error of a `compute_loss` that reads the logits of a tiled loss."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError) as error:
+        if "NoneType" in str(error) or error.args == ("logits",):
+            error.add_note(
+                "A model from shardwise.recompute returns no logits when it is given labels. If "
+                "this trainer reads the logits, pass tiled_loss=False to recompute."
+            )
+        raise
 
 
 class _FlushAtTheEnd(transformers.TrainerCallback):

@@ -8,8 +8,8 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,6 +55,23 @@ def untile_loss(model: nn.Module) -> None:
         state.tiles_own_loss = False
 
 
+@contextmanager
+def needing_no_logits(model: nn.Module) -> Iterator[None]:
+    """Make a model that has the tiled loss use it in here even in evaluation mode."""
+    state = getattr(causal_model_in(model), _STATE, None) or _State(None)
+    state.needs_no_logits = True
+    try:
+        yield
+    finally:
+        state.needs_no_logits = False
+
+
+def has_tiled_loss(model: nn.Module) -> bool:
+    """Whether the model returns no logits with its loss in training."""
+    state = getattr(causal_model_in(model), _STATE, None)
+    return state is not None and bool(state.tiles_own_loss)
+
+
 def causal_model_in(model: nn.Module) -> Any:
     """Return the transformers causal model that `model` is or wraps, or else None."""
     inner: Any = unwrap(model)
@@ -72,6 +89,7 @@ class _State:
 
     earlier_forward: Callable[..., Any] | None  # that the instance had, in front of its class's
     tiles_own_loss: bool = True
+    needs_no_logits: bool = False
     has_warned: bool = False
 
 
@@ -120,7 +138,8 @@ class _TiledForward:
         if labels is None and len(args) > 1:
             names = list(self.__signature__.parameters)[1:]
             labels = dict(zip(names, args, strict=False)).get("labels")
-        if labels is None or not (state.tiles_own_loss and is_training(model)):
+        is_tiled = state.tiles_own_loss and (state.needs_no_logits or is_training(model))
+        if labels is None or not is_tiled:
             return forward(*args, **kwargs)
         return _loss(model, forward, labels, args, kwargs)
 
