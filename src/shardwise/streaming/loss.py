@@ -1,30 +1,23 @@
-"""Make a transformers causal model compute its loss in tiles, never holding its whole logits.
-
-The model's own forward still runs, and so adds its own auxiliary losses. Only its head is put off:
-that returns a placeholder (`loss_logits.py`), whose cross-entropy runs in tiles (`loss_tiles.py`).
-"""
+"""Make a transformers causal model compute its loss in tiles, never holding its whole logits."""
 
 import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.optim.replay import is_training
 from shardwise.parallel.structure import unwrap
-from shardwise.streaming.loss_head import obstacle_in, shadowing
-from shardwise.streaming.loss_logits import DeferredLogits, HeadCall
-from shardwise.streaming.loss_targets import TargetFinder
+from shardwise.streaming.loss_forward import run_for_log_probs, run_for_loss
 
 _STATE = "_shardwise_tiled_loss"
-_IGNORE_INDEX = -100
 
 
 def tile_loss(model: nn.Module) -> None:
@@ -133,7 +126,7 @@ class _TiledForward:
         state: _State = getattr(model, _STATE)
         forward = state.earlier_forward or partial(self.original, model)
         if kwargs.pop("return_log_probs", False):
-            return _log_probs(model, forward, args, kwargs)
+            return run_for_log_probs(model, forward, partial(_warn, model), args, kwargs)
         labels = kwargs.get("labels")
         if labels is None and len(args) > 1:
             names = list(self.__signature__.parameters)[1:]
@@ -141,110 +134,7 @@ class _TiledForward:
         is_tiled = state.tiles_own_loss and (state.needs_no_logits or is_training(model))
         if labels is None or not is_tiled:
             return forward(*args, **kwargs)
-        return _loss(model, forward, labels, args, kwargs)
-
-
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _loss(model: Any, forward: Any, labels: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run the model's forward for its own loss."""
-    if obstacle := _obstacle_in_loss(model):
-        _warn(model, obstacle)
-        return forward(*args, **kwargs)
-    # Another library's forward may have more targets than it was given labels.
-    is_known = getattr(type(model).forward, "__module__", "").startswith("transformers.")
-    given = [labels, kwargs.get("shift_labels")] if is_known else []
-    with _DeferredHead(model, given, kwargs.get("ignore_index", _IGNORE_INDEX)) as head:
-        return head.finish(forward(*args, **kwargs))
-
-
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _log_probs(model: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run the model's forward without labels, and score them under its logits."""
-    from shardwise.streaming.loss_output import LogProbsOutput
-
-    labels, targets = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
-    ignore_index = kwargs.pop("ignore_index", _IGNORE_INDEX)
-    if targets is None:
-        if labels is None:
-            raise ValueError("return_log_probs=True needs the keyword labels or shift_labels")
-        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    if not args[1:] and "use_cache" in inspect.signature(type(model).forward).parameters:
-        kwargs["use_cache"] = False  # The output has no place for a cache.
-    with _DeferredHead(model, [targets], ignore_index):
-        output = forward(*args, **kwargs | {"return_dict": True})
-    logits = output.logits
-    if logits.shape[:-1] != targets.shape:
-        raise ValueError(
-            f"the labels have shape {tuple(targets.shape)}, but the model predicts tokens of "
-            f"shape {tuple(logits.shape[:-1])}"
-        )
-    losses = nn.functional.cross_entropy(
-        logits.float().flatten(0, -2),
-        targets.flatten().to(logits.device),
-        ignore_index=ignore_index,
-        reduction="none",
-    )
-    return LogProbsOutput(-losses.view(targets.shape), getattr(output, "aux_loss", None))
-
-
-class _DeferredHead:
-    """Takes the place of a model's head for one forward, and returns placeholders for logits."""
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __init__(self, model: Any, labels: list[Any], ignore_index: int) -> None:
-        self._model, self._head = model, model.get_output_embeddings()
-        self._finder = TargetFinder([*filter(torch.is_tensor, labels)], ignore_index)
-        self._stack = ExitStack()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __enter__(self) -> "_DeferredHead":
-        if obstacle := obstacle_in(self._head):
-            _warn(self._model, obstacle)
-            return self
-        for parent in self._model.modules():
-            if names := [name for name, child in parent.named_children() if child is self._head]:
-                self._stack.enter_context(shadowing(parent, dict.fromkeys(names, self)))
-                break
-        return self
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, hidden: Tensor) -> DeferredLogits:
-        return HeadCall(self._head, hidden, self._finder, partial(_warn, self._model)).logits()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def finish(self, output: Any) -> Any:
-        """Replace the placeholders in the model's output: with None if they gave the loss."""
-
-        def settled(value: Any) -> Any:
-            if not isinstance(value, DeferredLogits):
-                return value
-            if value.call.is_scored and not value.call.is_whole:
-                return None
-            return value.whole("its loss is not the cross-entropy of its logits")
-
-        if isinstance(output, Mapping):
-            if torch.is_tensor(output.get("logits")):
-                _warn(self._model, "its logits do not come from a call of its head")
-            if any(isinstance(value, DeferredLogits) for value in output.values()):
-                return type(output)(**{key: settled(value) for key, value in output.items()})
-        return tuple(map(settled, output)) if type(output) is tuple else settled(output)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _obstacle_in_loss(model: Any) -> str | None:
-    """Say why the model's loss must be given real logits, or return None."""
-    if not getattr(model.loss_function, "__module__", "").startswith("transformers."):
-        return "its loss_function has been replaced"
-    if not getattr(nn.functional.cross_entropy, "__module__", "").startswith("torch."):
-        return "torch's cross_entropy has been replaced"
-    return None
+        return run_for_loss(model, forward, partial(_warn, model), labels, args, kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
