@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -56,11 +56,13 @@ def attend(
         takes_groups = window is None and (has_flash or not query.is_cuda)
     if key.shape[1] != heads and not takes_groups:
         key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
-    options: dict[str, Any] = {"scale": scale} | (
-        {"enable_gqa": True} if key.shape[1] != heads else {}
-    )
+    options: dict[str, Any] = {"scale": scale}
+    if key.shape[1] != heads:
+        options["enable_gqa"] = True
 
-    sdpa = partial(scaled_dot_product_attention, dropout_p=dropout, **options)
+    sdpa: Callable[..., Tensor] = partial(
+        scaled_dot_product_attention, dropout_p=dropout, **options
+    )
     if is_whole_rows:
         return sdpa(query, key, value, is_causal=True).transpose(1, 2).contiguous()
     tokens = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]
@@ -85,7 +87,10 @@ def _varlen_takes_groups() -> bool:
 
 
 def _attend_varlen(
-    tokens: Sequence[Tensor], segments: Sequence[Segment], window: int | None, options: Any
+    tokens: Sequence[Tensor],
+    segments: Sequence[Segment],
+    window: int | None,
+    options: dict[str, Any],
 ) -> Tensor:
     query, key, value = tokens
     lengths = [segment.length for segment in segments]
@@ -100,7 +105,10 @@ def _attend_varlen(
 
 
 def _attend_in_turn(
-    tokens: Sequence[Tensor], segments: Sequence[Segment], window: int | None, sdpa: Any
+    tokens: Sequence[Tensor],
+    segments: Sequence[Segment],
+    window: int | None,
+    sdpa: Callable[..., Tensor],
 ) -> Tensor:
     query, _, value = tokens
     lengths = [segment.length for segment in segments]

@@ -37,7 +37,7 @@ class SegmentMask(Tensor):
         mask.rows, mask.window, mask._dense = rows, window, None
         return mask
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"SegmentMask({self.rows}, window={self.window}, device={self.device})"
 
     def stands_in_for(self, query: Tensor, key: Tensor) -> bool:
