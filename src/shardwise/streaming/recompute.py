@@ -11,6 +11,7 @@ from shardwise.parallel.internals import is_replica
 from shardwise.parallel.internals.modules import forward_hooks_of
 from shardwise.parallel.state import parallel_state
 from shardwise.parallel.structure import Blocks, blocks_of, choose_blocks, unwrap
+from shardwise.streaming.attention import attend_by_segment
 from shardwise.streaming.blocks import BlockForward, BlockSettings
 from shardwise.streaming.loss import tile_loss, untile_loss
 from shardwise.streaming.tiles import TiledForward, token_wise_modules
@@ -77,6 +78,7 @@ def recompute(
     for module in dict.fromkeys(token_wise_modules(inner, set(chosen))):
         TiledForward(module)
     (tile_loss if tiled_loss else untile_loss)(model)
+    attend_by_segment(inner)
     _hook_once(inner, _refuse_data_parallel)
     for module in inner.modules():
         if hasattr(type(module), "base_model_prefix"):  # a model of transformers
