@@ -13,12 +13,12 @@ from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.config import RunConfig
 from shardwise.finetune.data.batches import Batch, Row
-from shardwise.finetune.isolation import isolates_examples
-from shardwise.finetune.micro_batches import MicroBatchRunner
+from shardwise.finetune.forward_batches import ForwardBatchRunner
 from shardwise.finetune.objective import CrossEntropy
 from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.finetune.resume import saved_by_finetune
+from shardwise.finetune.trials import isolates_examples
 from shardwise.formats.contents import Contents
 from shardwise.formats.state.groups import regroup
 from shardwise.kernels.streams import AsyncScalar
@@ -41,7 +41,7 @@ class TrainingLoop:
         self.optimizer = build_optimizer(self.model, config)
         tile_loss(self.model)
         self._objective = CrossEntropy(self.model, config.machine.device)
-        self._runner = MicroBatchRunner(
+        self._runner = ForwardBatchRunner(
             self.model,
             self.optimizer,
             self._objective,

@@ -16,7 +16,7 @@ from shardwise.parallel.ranks import rank
 
 
 @dataclass(frozen=True)
-class MicroBatchRunner:
+class ForwardBatchRunner:
     """Decides the order of the micro-batches, seeds each one, and accumulates their gradients."""
 
     model: nn.Module
