@@ -43,8 +43,8 @@ class BlockForward(ForwardOverride):
         # Flex attention's mask has rows that we cannot cut, but nothing changes it.
         objects = [type(each).__name__ for each in call.constants if not trial.is_plain_value(each)]
         if stateful := [name for name in objects if name != "BlockMask"]:
+            self.ran_unsliced |= self.module.training or torch.is_grad_enabled()
             if torch.is_grad_enabled():  # otherwise this is generation, with its cache
-                self.ran_unsliced = True
                 self._warn(
                     f"is given a {stateful[0]}, which a second forward might change again, so it "
                     "is neither sliced nor recomputed; if that is a cache, pass use_cache=False"
