@@ -20,8 +20,6 @@ class Job:
         """The same bf16 weights on every call, with activation checkpointing on."""
         from transformers import AutoModelForCausalLM, LlamaConfig
 
-        from shardwise.finetune.pretrained import enable_activation_checkpointing
-
         config = LlamaConfig(
             hidden_size=self.hidden,
             intermediate_size=self.intermediate,
@@ -35,7 +33,9 @@ class Job:
         torch.manual_seed(0)
         with device:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        enable_activation_checkpointing(model)
+        # transformers is renaming this method, and warns of the old name where it has both.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         return model.train()
 
     def build_tokens(self, device: torch.device, micro_batches: int = 1) -> torch.Tensor:

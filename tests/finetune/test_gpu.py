@@ -116,12 +116,13 @@ def test_each_optimizer_trains_as_on_the_cpu_wherever_its_state_is_stored(
 @pytest.mark.parametrize(
     ("max_grad_norm", "switches"),
     [
-        (1, "--tier cpu --overlap forward --offload-grads --activation-checkpointing"),
+        (1, "--tier cpu --overlap forward --offload-grads --offload-activations"),
         (0, "--device-budget 64KiB --overlap backward"),
     ],
 )
 def test_placement_does_not_change_the_weights(finetune, max_grad_norm, switches):
-    flags = {"steps": 3, "dtype": "bfloat16", "max_grad_norm": max_grad_norm, "micro_batch_size": 2}
+    flags = {"steps": 3, "dtype": "bfloat16", "max_grad_norm": max_grad_norm}
+    flags |= {"micro_batch_size": 2, "forward_batch_size": 2}
     placed = finetune(*switches.split(), **flags)
     assert placed.summary["state_bytes"]["cpu"] > 0
     assert_identical(placed.weights, finetune(**RESIDENT, **flags).weights)

@@ -13,7 +13,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shardwise.finetune.data import held_out, long_texts
-from shardwise.finetune.data.batches import IGNORE_INDEX, Batch, Segment
+from shardwise.finetune.data.batches import IGNORE_INDEX, Batch, Limits, Segment
 from shardwise.finetune.data.corpus import Arrangement, load_corpus
 from shardwise.finetune.data.examples import Examples
 from shardwise.finetune.data.readers import text
@@ -324,12 +324,28 @@ def test_a_batch_depends_only_on_seed_and_step(corpus_of, documents):
 @pytest.mark.parametrize("size", [1, 2, 9])
 def test_ranks_share_a_batch_in_equally_many_passes(rows, ranks, size):
     batch = Batch.collate([[Segment(np.arange(5, dtype=np.int32) + row)] for row in range(rows)])
-    dealt = [batch.micro_batches(size, rank, ranks) for rank in range(ranks)]
+    dealt = [batch.split(Limits(size, padding=0), rank, ranks) for rank in range(ranks)]
     assert len(set(map(len, dealt))) == 1
     parts = [part for own in dealt for part in own]
     assert all(1 <= len(part.inputs) <= size for part in parts)
     real = [row for part in parts if part.target_count for row in part.targets.tolist()]
-    assert real == batch.targets.tolist()
+    assert sorted(real) == batch.targets.tolist()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "limits", "shapes"),
+    [
+        ([90, 800, 100, 95], Limits(4, padding=100), [(1, 800), (3, 100)]),
+        ([90, 800, 100, 95], Limits(4, padding=4000), [(4, 800)]),
+        ([10, 50, 10, 50], Limits(2, padding=4000), [(2, 50), (2, 10)]),
+        ([10] * 9 + [50] * 2, Limits(2, padding=4000, tokens=100), [(2, 50), (9, 10)]),
+    ],
+)
+def test_rows_of_like_lengths_share_a_call(lengths, limits, shapes):
+    batch = Batch.collate([[Segment(np.arange(n + 1, dtype=np.int32))] for n in lengths])
+    parts = batch.split(limits, 0, 1)
+    assert [part.inputs.shape for part in parts] == shapes
+    assert sum(part.target_count for part in parts) == sum(lengths)
 
 
 def test_default_lengths_follow_the_model_and_the_data(corpus_of):

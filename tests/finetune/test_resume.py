@@ -29,11 +29,13 @@ def contents(folder):
         {"stage": 0, "max_grad_norm": 0, "overlap": "backward"},
         {"stage": 2, "dtype": "bfloat16"},
         {"params": "cpu"},
+        {"forward_batch_size": 4, "dtype": "bfloat16", "params": "cpu"},
         {"optimizer": "zenflow", "optimizer_args": "update_interval=3", "dtype": "bfloat16"},
         {"optimizer": "galore", "optimizer_args": "rank=4,update_proj_gap=3", "stage": 3},
         {"optimizer": "zeroflow", "lr": 1e-4, "params": "cpu"},
         {"optimizer": "sam", "optimizer_args": "rho=0.1,eps=1e-6", "stage": 0},
         pytest.param({"dtype": "bfloat16", "tier": "cpu"}, marks=pytest.mark.gpu),
+        pytest.param({"forward_batch_size": 4, "params": "cpu"}, marks=pytest.mark.gpu),
         pytest.param({"optimizer": "zenflow", "tier": "cpu", "stage": 3}, marks=pytest.mark.gpu),
         pytest.param({"optimizer": "sam"}, marks=[pytest.mark.gpu, pytest.mark.exhaustive]),
     ],
@@ -46,6 +48,22 @@ def test_a_resumed_run_is_bit_identical(finetune, dropout_model, flags):
         for key in ("train_losses", "held_out_loss_before", "held_out_loss_after"):
             assert resumed.summary[key] == whole.summary[key]
         torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+
+
+def test_a_resumed_run_keeps_the_size_of_its_calls(finetune, dropout_model):
+    whole = finetune(model=dropout_model, save_every=2, micro_batch_size=1, forward_batch_size=3)
+    resumed = finetune(model=dropout_model, resume_from=whole.out / "checkpoints/step-2")
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+
+
+def test_resumes_a_run_that_recorded_fewer_choices(finetune, monkeypatch):
+    with monkeypatch.context() as patch:
+        older = "stage", "params", "offload_grads", "micro_batch_size"
+        patch.setattr("shardwise.finetune.resume._ROUNDING", older)
+        whole = finetune(save_every=2, micro_batch_size=3)
+    resumed = finetune(resume_from=whole.out / "checkpoints/step-2")
+    assert resumed.summary["options"]["micro_batch_size"] == 3
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("to", ["deepspeed", "torch", "safetensors"])

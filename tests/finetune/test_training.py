@@ -184,7 +184,8 @@ def test_accumulation_equals_one_big_batch(finetune):
     ],
 )
 def test_placement_does_not_change_the_weights(finetune, dtype, max_grad_norm, switches, tmp_path):
-    shared = {"dtype": dtype, "max_grad_norm": max_grad_norm, "micro_batch_size": 2}
+    shared = {"dtype": dtype, "max_grad_norm": max_grad_norm}
+    shared |= {"micro_batch_size": 2, "forward_batch_size": 2}
     plain = finetune("--tier=device", "--overlap=none", **shared)
     placed = finetune(*switches.split(), offload_dir=tmp_path, **shared)
     assert placed.summary["state_bytes"]["cpu"] > 0 == plain.summary["state_bytes"]["cpu"]

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 
 import shardwise as sw
 from shardwise.finetune.config import RunConfig
-from shardwise.finetune.pretrained import enable_activation_checkpointing
 from shardwise.finetune.progress import Reporter
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import together
@@ -19,6 +18,7 @@ from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Overlap, Tier
 from shardwise.storage.host import require_host_memory
 from shardwise.streaming.attention import attend_by_segment
+from shardwise.streaming.loss import tile_loss
 
 _OVERLAP_KEYWORD: dict[Overlap, Literal["forward", "backward"] | None] = {
     Overlap.NONE: None,
@@ -53,7 +53,7 @@ def build_optimizer(model: nn.Module, config: RunConfig) -> Optimizer:
         placement.tier.value,
         path=options.offload_dir if placement.tier is Tier.DISK else None,
         precision=placement.precision.value,
-        device_budget=placement.device_budget,
+        device_budget=placement.device_budget if placement.params is Tier.DEVICE else 0,
         host_budget=placement.host_budget,
     )
     return build_named(
@@ -116,9 +116,13 @@ def _allocate_parameters(meta_model: nn.Module, device: torch.device) -> None:
 
 
 def _prepare(config: RunConfig, model: PreTrainedModel) -> PreTrainedModel:
-    if config.placement.activation_checkpointing:
-        enable_activation_checkpointing(model)
-    attend_by_segment(model)
+    placement = config.placement
+    if placement.activation_checkpointing:
+        size, offload = placement.micro_batch_size, placement.offload_activations
+        sw.recompute(model, micro_batch_size=size, offload=offload)
+    else:
+        tile_loss(model)
+        attend_by_segment(model)
     model.eval()  # as `from_pretrained` leaves it
     return model
 
@@ -128,4 +132,7 @@ def _shard_or_move(config: RunConfig, model: nn.Module) -> nn.Module:
     if placement.stage is None:
         return model.to(config.machine.device)
     path = config.options.offload_dir if placement.params is Tier.DISK else None
-    return sw.shard(model, placement.stage, params=placement.params.value, path=path)
+    budget = 0 if placement.params is Tier.DEVICE else placement.device_budget
+    return sw.shard(
+        model, placement.stage, params=placement.params.value, path=path, device_budget=budget
+    )

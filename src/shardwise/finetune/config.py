@@ -12,7 +12,7 @@ from shardwise.finetune.deepspeed import check_gradient_dtypes
 from shardwise.finetune.lr import Schedule, choose_schedule
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import check_output
-from shardwise.finetune.planning import fits_in_memory, plan_with_choices
+from shardwise.finetune.planning import choose_plan, fits_in_memory, plan_with_choices
 from shardwise.finetune.pretrained import Pretrained
 from shardwise.finetune.resume import (
     Hyperparameters,
@@ -124,6 +124,16 @@ def resolve_config(options: Options) -> RunConfig:
     )
 
 
+def with_one_micro_batch_per_call(config: RunConfig) -> RunConfig:
+    """Plan again, for a model whose blocks cannot run a larger batch in micro-batches."""
+    size, precision = config.placement.micro_batch_size, config.placement.precision
+    request = replace(
+        config.options, precision=precision, micro_batch_size=size, forward_batch_size=size
+    )
+    work = Workload(request, config.footprint, config.machine, config.corpus.train.seq_len)
+    return replace(config, plan=choose_plan(work, config.dtype))
+
+
 def resolve_corpus(options: Options, pretrained: Pretrained) -> Corpus:
     """Return the data as a new run in this one process would arrange it, for `--dry-run`."""
 
@@ -173,10 +183,6 @@ def _require_same_on_all_ranks(hyperparameters: Hyperparameters) -> None:
 
 def _require_support(meta_model: PreTrainedModel, placement: Placement) -> None:
     name, stage = type(meta_model).__name__, placement.stage
-    if placement.activation_checkpointing and not meta_model.supports_gradient_checkpointing:
-        raise ValueError(
-            f"{name} does not support activation checkpointing: pass --no-activation-checkpointing"
-        )
     if stage in (2, 3) and getattr(meta_model.config, "layerdrop", None):
         raise ValueError(
             f"{name} skips blocks at random, but stage {stage} needs every rank to run the same "

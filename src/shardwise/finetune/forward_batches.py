@@ -1,4 +1,4 @@
-"""Gradient accumulation: run one rank's share of a batch, a micro-batch at a time."""
+"""Gradient accumulation: run one rank's share of a batch, in calls of the model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise.finetune.data.batches import Batch
+from shardwise.finetune.data.batches import Batch, Limits
 from shardwise.finetune.objective import LossAndMetrics, Objective
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import rank
@@ -17,34 +17,34 @@ from shardwise.parallel.ranks import rank
 
 @dataclass(frozen=True)
 class ForwardBatchRunner:
-    """Decides the order of the micro-batches, seeds each one, and accumulates their gradients."""
+    """Splits a batch into calls of the model, seeds each one, and accumulates their gradients."""
 
     model: nn.Module
     optimizer: Optimizer
     objective: Objective
-    micro_batch_size: int
+    limits: Limits
     world_size: int
     seed: int
 
     def split(self, batch: Batch) -> list[Batch]:
-        """Return this rank's micro-batches of `batch`, in the order in which they run."""
-        return batch.micro_batches(self.micro_batch_size, rank(), self.world_size)
+        """Return this rank's parts of `batch`, in the order in which they run."""
+        return batch.split(self.limits, rank(), self.world_size)
 
     def run(self, step: int, batch: Batch) -> LossAndMetrics:
-        """Run forward on each of this rank's micro-batches, and backward if grad mode is on.
+        """Run forward on each of this rank's parts of `batch`, and backward if grad mode is on.
 
         Calling it again with the same step repeats the dropout masks, as SAM and ZeroFlow need.
 
         Returns:
             This rank's loss and metrics, scaled so that their mean over the ranks is the batch's.
         """
-        micro_batches, count = self.split(batch), max(self.objective.count(batch), 1)
+        parts, count = self.split(batch), max(self.objective.count(batch), 1)
         losses: list[Tensor] = []
         metrics: dict[str, Tensor] = {}
-        for micro_batch in micro_batches:
-            torch.manual_seed(dropout_seed(self.seed, step, micro_batch.first_row))
-            with nullcontext() if micro_batch is micro_batches[-1] else self._accumulating():
-                sums = self.objective(micro_batch)
+        for part in parts:
+            torch.manual_seed(dropout_seed(self.seed, step, part.first_row))
+            with nullcontext() if part is parts[-1] else self._accumulating():
+                sums = self.objective(part)
                 # DDP and FSDP average gradients over the ranks, which the last factor undoes.
                 loss = sums.loss / count * self.world_size
                 if torch.is_grad_enabled():
@@ -57,7 +57,7 @@ class ForwardBatchRunner:
 
     @contextmanager
     def _accumulating(self) -> Iterator[None]:
-        # FSDP reduces after every micro-batch: otherwise each rank would keep full gradients.
+        # FSDP reduces after every call: otherwise each rank would keep full gradients.
         model = self.model
         no_sync = model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()
         with no_sync, self.optimizer.accumulate():
@@ -65,7 +65,7 @@ class ForwardBatchRunner:
 
 
 def dropout_seed(seed: int, step: int, first_row: int) -> int:
-    """Return a micro-batch's seed, which is the same whichever rank runs it.
+    """Return a call's seed, which is the same whichever rank runs it.
 
     A checkpoint therefore needs no RNG state: the run's seed and the step determine it.
     """

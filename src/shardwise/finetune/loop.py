@@ -1,5 +1,6 @@
 """The training and evaluation loops."""
 
+import gc
 import math
 import time
 from collections import deque
@@ -11,14 +12,15 @@ import torch
 
 from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.building import build_model, build_optimizer
-from shardwise.finetune.config import RunConfig
-from shardwise.finetune.data.batches import Batch, Row
+from shardwise.finetune.config import RunConfig, with_one_micro_batch_per_call
+from shardwise.finetune.data.batches import Batch, Limits, Row
 from shardwise.finetune.forward_batches import ForwardBatchRunner
 from shardwise.finetune.objective import CrossEntropy
 from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.finetune.resume import saved_by_finetune
-from shardwise.finetune.trials import isolates_examples
+from shardwise.finetune.summary import describe_plan
+from shardwise.finetune.trials import isolates_examples, runs_in_micro_batches
 from shardwise.formats.contents import Contents
 from shardwise.formats.state.groups import regroup
 from shardwise.kernels.streams import AsyncScalar
@@ -27,39 +29,46 @@ from shardwise.parallel.ranks import on_every_rank, together
 from shardwise.parallel.structure import parameter_names
 from shardwise.plan.machine import peak_memory
 from shardwise.plan.optimizers import parse_arguments
-from shardwise.streaming.loss import tile_loss
 
 _STEPS_TO_AVERAGE_SPEED_OVER = 10
+# Roughly how many tokens a GPU trains on in the time that it takes to launch a call's kernels, and
+# to upload or all-gather the weights.
+_TOKENS_PER_LAUNCH = 512
+_TOKENS_PER_GATHER = 4096
 
 
 class TrainingLoop:
-    """Owns a run's model and optimizer. All ranks make the same calls and get the same losses."""
+    """Owns a run's model and optimizer. All ranks make the same calls and get the same losses.
+
+    Its `config` has another plan than the given one if the model turns out not to suit that.
+    """
 
     def __init__(self, config: RunConfig, reporter: Reporter) -> None:
-        self._config = config
+        self.config, device = config, config.machine.device
         self.model = build_model(config, reporter).eval()
+        self._unpacks_rows = self._must_unpack_rows(reporter)
+        if not self._can_slice_blocks():
+            self.config = config = with_one_micro_batch_per_call(config)
+            reporter.note(
+                "blocks",
+                "cannot run in micro-batches in this model, so each call of it gets only one, "
+                "which may be slower. The plan is now:",
+            )
+            for topic, text in describe_plan(config).items():
+                reporter.note(topic, text)
+            del self.model
+            gc.collect()  # A sharded model's memory is held by cycles.
+            self.model = build_model(config, reporter).eval()
+        self._objective = CrossEntropy(self.model, device)
         self.optimizer = build_optimizer(self.model, config)
-        tile_loss(self.model)
-        self._objective = CrossEntropy(self.model, config.machine.device)
         self._runner = ForwardBatchRunner(
             self.model,
             self.optimizer,
             self._objective,
-            micro_batch_size=config.placement.micro_batch_size,
+            self._limits(),
             world_size=config.machine.ranks,
             seed=config.options.seed,
         )
-
-        self._unpacks_rows = config.options.packing is Packing.NONE
-        if config.options.packing is Packing.ISOLATED:
-            is_isolated = isolates_examples(self.model, config.machine.device)
-            self._unpacks_rows = not all(on_every_rank(lambda: is_isolated))
-            if self._unpacks_rows:
-                reporter.note(
-                    "packing",
-                    "is undone before each forward pass, which is slower: this model would let "
-                    "packed examples attend to each other",
-                )
 
     def load(self, checkpoint: Contents) -> None:
         """Load a checkpoint into the model and the optimizer.
@@ -70,11 +79,11 @@ class TrainingLoop:
         groups, names = self.optimizer.param_groups, parameter_names(self.model)
         decays = [group["weight_decay"] for group in groups]  # The flag may have changed.
         if not saved_by_finetune(checkpoint):
-            flagged = {"lr", "weight_decay", *parse_arguments(self._config.options.optimizer_args)}
+            flagged = {"lr", "weight_decay", *parse_arguments(self.config.options.optimizer_args)}
             wanted = [
                 {"params": [names[id(param)] for param in group["params"]]}
                 | {key: group[key] for key in flagged & group.keys()}
-                | {"initial_lr": self._config.schedule.peak_lr}
+                | {"initial_lr": self.config.schedule.peak_lr}
                 for group in groups
             ]
             checkpoint = replace(
@@ -87,7 +96,7 @@ class TrainingLoop:
 
     def train(self, first_step: int) -> Iterator[StepReport]:
         """Train from `first_step` to the end of the schedule, yielding a report after each step."""
-        config, optimizer, steps = self._config, self.optimizer, self._config.schedule.steps
+        config, optimizer, steps = self.config, self.optimizer, self.config.schedule.steps
         recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
         state_bytes = optimizer.memory()  # Slow to compute, and the same at every step.
         for step in range(first_step, steps):
@@ -126,14 +135,14 @@ class TrainingLoop:
     @torch.no_grad()
     def held_out_loss(self, after_batch: Callable[[], object] = lambda: None) -> float:
         """Return the mean loss on the held-out data, calling `after_batch` after each batch."""
-        config, held_out = self._config, self._config.corpus.held_out
+        config, held_out = self.config, self.config.corpus.held_out
         self.model.eval()
         total, count = torch.zeros((), dtype=torch.float64, device=config.machine.device), 0
-        for rows in held_out.in_order(config.placement.micro_batch_size * config.machine.ranks):
+        for rows in held_out.in_order(config.placement.forward_batch_size * config.machine.ranks):
             batch = self._batch(rows)
             count += self._objective.count(batch)
-            for micro_batch in self._runner.split(batch):
-                total += self._objective(micro_batch).loss
+            for part in self._runner.split(batch):
+                total += self._objective(part).loss
             after_batch()
         loss = _sum_over_ranks({"loss": float(total)})["loss"]
         _require_finite(loss, "the held-out loss")
@@ -151,6 +160,41 @@ class TrainingLoop:
         self.optimizer.synchronize()
         together(check_own_rows)
 
+    def _must_unpack_rows(self, reporter: Reporter) -> bool:
+        packing = self.config.options.packing
+        if packing is not Packing.ISOLATED:
+            return packing is Packing.NONE
+        is_isolated = isolates_examples(self.model, self.config.machine.device)
+        if all(on_every_rank(lambda: is_isolated)):
+            return False
+        reporter.note(
+            "packing",
+            "is undone before each forward pass, which is slower: this model would let packed "
+            "examples attend to each other",
+        )
+        return True
+
+    def _can_slice_blocks(self) -> bool:
+        placement, device = self.config.placement, self.config.machine.device
+        if placement.forward_batch_size <= placement.micro_batch_size:
+            return True
+        packed = self.config.options.packing is Packing.ISOLATED and not self._unpacks_rows
+        is_sliced = runs_in_micro_batches(
+            self.model, placement.micro_batch_size, device, packed=packed
+        )
+        return all(on_every_rank(lambda: is_sliced))
+
+    def _limits(self) -> Limits:
+        placement = self.config.placement
+        rows = placement.forward_batch_size
+        # The plan has room for whole rows, and so for more of the examples that they held.
+        takes_more = self._unpacks_rows and rows > placement.micro_batch_size
+        return Limits(
+            rows,
+            padding=_TOKENS_PER_GATHER if placement.stage in (2, 3) else _TOKENS_PER_LAUNCH,
+            tokens=rows * self.config.corpus.train.seq_len if takes_more else 0,
+        )
+
     def _step(self, step: int, batch: Batch) -> dict[str, float]:
         """Take one optimizer step, and return this rank's part of the loss and of each metric."""
         scalars: dict[str, Any] = {}
@@ -165,7 +209,7 @@ class TrainingLoop:
 
         loss = self.optimizer.step(closure)
         self.optimizer.zero_grad()
-        ranks = self._config.machine.ranks
+        ranks = self.config.machine.ranks
         return {name: float(value) / ranks for name, value in ({"loss": loss} | scalars).items()}
 
     def _batch(self, rows: list[Row]) -> Batch:

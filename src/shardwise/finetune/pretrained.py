@@ -97,9 +97,3 @@ class Pretrained(Architecture):
     def _fetch(self, name: str) -> Path | None:
         file = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
         return Path(file) if file else None
-
-
-def enable_activation_checkpointing(model: PreTrainedModel) -> None:
-    # transformers is renaming this method, and warns of the old name where it has both.
-    enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})

@@ -18,7 +18,14 @@ _HYPERPARAMETERS = "recipe"  # the key in saved checkpoints
 _STEP = "step"
 _CHOICES = "choices"
 # The planner's choices that change how results are rounded, and that depend on the free memory.
-_ROUNDING = ("stage", "params", "offload_grads", "micro_batch_size")
+_ROUNDING = (
+    "stage",
+    "params",
+    "offload_grads",
+    "micro_batch_size",
+    "forward_batch_size",
+    "activation_checkpointing",
+)
 _PRECISION = "--precision"
 _PACKED_LEN = "the length of packed rows"
 _SAMPLE = " in sample "
@@ -95,7 +102,8 @@ def saved_choices(checkpoint: Contents, options: Options, ranks: int) -> dict[st
     saved = checkpoint.extra.get(_CHOICES) if saved_by_finetune(checkpoint) else None
     if not saved or saved["ranks"] != ranks:
         return {}
-    choices = {name: saved[name] for name in _ROUNDING} | {"params": Tier(saved["params"])}
+    choices = {name: saved[name] for name in _ROUNDING if name in saved}  # Older runs lack some.
+    choices["params"] = Tier(saved["params"])
     is_changed = any(getattr(options, name) not in (None, choices[name]) for name in choices)
     return {} if is_changed else choices
 

@@ -67,9 +67,9 @@ def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
             own.complete()
     except torch.OutOfMemoryError as error:
         raise MemoryError(
-            "the GPU ran out of memory: lower --micro-batch-size, --seq-len or --device-budget, "
-            "or pass --activation-checkpointing, --tier cpu, --offload-grads, --params cpu or, "
-            "with several GPUs, --stage 3"
+            "the GPU ran out of memory: lower --micro-batch-size, --forward-batch-size, --seq-len "
+            "or --device-budget, or pass --offload-activations, --tier cpu, --offload-grads, "
+            "--params cpu or, with several GPUs, --stage 3"
         ) from error
 
 
@@ -109,8 +109,8 @@ class _Run:
     """Runs the training loop, with evaluation, samples, metrics and checkpoints around it."""
 
     def __init__(self, config: RunConfig, reporter: Reporter, charts: set[str]) -> None:
-        self._config, self._reporter, self._charts = config, reporter, charts
         self._loop = TrainingLoop(config, reporter)
+        self._config, self._reporter, self._charts = self._loop.config, reporter, charts
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0

@@ -10,7 +10,7 @@ from shardwise.finetune.data.corpus import Corpus
 from shardwise.finetune.data.readers.folders import names_of
 from shardwise.finetune.saving import describe_saving
 from shardwise.plan.report import COMPACT_NOTE, format_disk_wear, format_machine, format_needs
-from shardwise.plan.request import Precision
+from shardwise.plan.request import Precision, Tier
 from shardwise.storage.sizes import format_bytes
 
 
@@ -18,9 +18,6 @@ def describe(config: RunConfig) -> dict[str, str]:
     """Return the lines to print before training, by topic. They name every automatic choice."""
     train = config.corpus.train
     schedule, batch_size = config.schedule, config.options.batch_size
-    chosen = {"dtype": config.dtype, **asdict(config.placement)}
-    for budget in ("device_budget", "host_budget"):
-        chosen[budget] = format_bytes(chosen[budget]) if chosen[budget] else None
     return {
         "model": f"{config.options.model}, {config.footprint.parameter_count:,} parameters",
         **(
@@ -36,13 +33,24 @@ def describe(config: RunConfig) -> dict[str, str]:
         ),
         "saving": describe_saving(config.options, config.sizes, schedule.steps),
         "machine": format_machine(config.machine),
+        **describe_plan(config),
+        **({"resuming": config.resume_note} if config.resume_note else {}),
+    }
+
+
+def describe_plan(config: RunConfig) -> dict[str, str]:
+    """Return the lines about the placement and its memory."""
+    chosen = {"dtype": config.dtype, **asdict(config.placement)}
+    for budget in ("device_budget", "host_budget"):
+        chosen[budget] = format_bytes(chosen[budget]) if chosen[budget] else None
+    return {
         "using": ", ".join(
             f"{name.replace('_', '-')} {_format_choice(value)}"
             for name, value in chosen.items()
             if value is not None
         ),
+        **({"blocks": text} if (text := _describe_blocks(config)) else {}),
         **_estimate_and_warnings(config),
-        **({"resuming": config.resume_note} if config.resume_note else {}),
     }
 
 
@@ -96,6 +104,23 @@ def _without_local_paths(value: Any) -> Any:
 def _public_name(path: PurePath) -> str:
     """Keep only the last part of a path that leaves the working folder: the output is published."""
     return path.name if path.is_absolute() or ".." in path.parts else str(path)
+
+
+def _describe_blocks(config: RunConfig) -> str:
+    """Say what the flags for checkpointing and resident blocks mean together."""
+    placement, facts = config.placement, []
+    if placement.forward_batch_size > placement.micro_batch_size:
+        facts.append(
+            f"each runs {placement.forward_batch_size} sequences, {placement.micro_batch_size} at "
+            "a time, before the next starts"
+        )
+    if placement.activation_checkpointing:
+        is_offloaded = placement.offload_activations and config.machine.has_gpu
+        kept = "wait in host memory" if is_offloaded else "are kept"
+        facts.append(f"only their inputs {kept} for backward, which recomputes the rest")
+    if placement.params is not Tier.DEVICE and placement.device_budget and config.machine.has_gpu:
+        facts.append(f"the first stay on the GPU, in up to {format_bytes(placement.device_budget)}")
+    return "; ".join(facts)
 
 
 def _estimate_and_warnings(config: RunConfig) -> dict[str, str]:

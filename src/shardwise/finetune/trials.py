@@ -1,11 +1,17 @@
-"""Find out whether a model keeps packed examples apart."""
+"""Forward passes on a few tokens, which find out how a model can be fed."""
 
 import inspect
+import warnings
 
+import numpy as np
 import torch
 from torch import nn
 
-from shardwise.parallel.structure import unwrap
+from shardwise.finetune.data.batches import Batch, Segment
+from shardwise.finetune.objective import CrossEntropy
+from shardwise.parallel.structure import blocks_of, unwrap
+from shardwise.streaming.module_state import ModuleState
+from shardwise.streaming.recompute import unsliced_blocks
 
 
 @torch.no_grad()
@@ -23,3 +29,21 @@ def isolates_examples(model: nn.Module, device: torch.device) -> bool:
         for before in ((1, 2, 3), (4, 5, 6))
     )
     return torch.allclose(first[:, 3:], second[:, 3:], rtol=1e-6, atol=1e-6)
+
+
+@torch.no_grad()
+def runs_in_micro_batches(
+    model: nn.Module, micro_batch_size: int, device: torch.device, *, packed: bool
+) -> bool:
+    """Test whether `recompute` can slice every block, before a whole batch runs out of memory."""
+    rows = micro_batch_size + 1
+    # A tensor whose first dimension is the length must not seem to have a row for each sequence.
+    segment = Segment(np.arange(6 if rows in (4, 8) else 5, dtype=np.int32))
+    batch = Batch.collate([[segment, segment] if packed else [segment]] * rows)
+    model.train()
+    state = ModuleState([each for block in blocks_of(unwrap(model)) for each in block.modules()])
+    with state.restored(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "shardwise.recompute")
+        CrossEntropy(model, device)(batch)
+    model.eval()
+    return not unsliced_blocks(model)

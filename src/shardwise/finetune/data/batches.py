@@ -1,4 +1,4 @@
-"""Collate rows of tokens into tensors, and split them among ranks and micro-batches."""
+"""Collate rows of tokens into tensors, and split them among ranks and calls of the model."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Batch:
     targets: torch.Tensor
     positions: torch.Tensor  # `position_ids`, which restart at 0 in each segment
     lengths: list[int]  # each row's tokens, without padding
-    first_row: int = 0  # for a micro-batch, the index of its first row in the whole batch
+    first_row: int = 0  # for part of a batch, the index of its first row in the whole batch
 
     @classmethod
     def collate(cls, rows: Sequence[Row]) -> "Batch":
@@ -69,23 +69,43 @@ class Batch:
         """Whether any row has several segments."""
         return bool((self.positions[:, 1:] == 0).any())
 
-    def micro_batches(self, size: int, rank: int, ranks: int) -> list["Batch"]:
-        """Return one rank's rows, in micro-batches of at most `size` rows.
+    def split(self, limits: "Limits", rank: int, ranks: int) -> list["Batch"]:
+        """Return one rank's rows for each call of the model, from the longest to the shortest.
 
         Every forward and backward pass runs collectives, so all ranks get the same number of
-        micro-batches. A rank that has run out of rows gets a dummy row with no targets.
+        calls. A rank that has run out of rows gets a dummy row with no targets.
         """
-        rows = len(self.inputs)
-        share = math.ceil(rows / ranks)
-        end = min((rank + 1) * share, rows)
-        filler = self._rows(0, 1)
+        order = sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row])
+        filler = self._rows(order[-1:])
         filler = replace(filler, targets=torch.full_like(filler.targets, IGNORE_INDEX))
-        return [
-            self._rows(start, min(start + size, end)) if start < end else filler
-            for start in range(rank * share, (rank + 1) * share, size)
-        ]
+        lengths, parts, start = [self.lengths[row] for row in order], [], 0
+        while start < len(order):
+            stop = limits.end_of_call(lengths, start, ranks)
+            share = math.ceil((stop - start) / ranks)
+            own = order[start:stop][rank * share : (rank + 1) * share]
+            parts.append(self._rows(own) if own else filler)
+            start = stop
+        return parts
 
-    def _rows(self, start: int, stop: int) -> "Batch":
-        lengths = self.lengths[start:stop]
-        part = slice(start, stop), slice(max(1, *lengths))
-        return Batch(self.inputs[part], self.targets[part], self.positions[part], lengths, start)
+    def _rows(self, rows: list[int]) -> "Batch":
+        lengths = [self.lengths[row] for row in rows]
+        part = rows, slice(max(1, *lengths))
+        return Batch(self.inputs[part], self.targets[part], self.positions[part], lengths, rows[0])
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one rank may put into one call of the model, which pads its rows to the longest."""
+
+    rows: int
+    padding: int  # the tokens of padding that cost as much as another call
+    tokens: int = 0  # More than `rows` rows are allowed while, padded, they have no more tokens.
+
+    def end_of_call(self, lengths: Sequence[int], start: int, ranks: int) -> int:
+        """Return where the rows end that the ranks run together, given descending `lengths`."""
+        longest = max(lengths[start], 1)
+        stop = min(start + max(self.rows, self.tokens // longest) * ranks, len(lengths))
+        for row in range(start + 1, stop):
+            if (longest - lengths[row]) * math.ceil((stop - row) / ranks) > self.padding:
+                return row
+        return stop
