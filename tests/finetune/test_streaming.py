@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+import weakref
 from collections import Counter
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from shardwise.cli import main
+from shardwise.finetune.building import build_model
 from shardwise.finetune.loop import TrainingLoop
 from shardwise.finetune.objective import CrossEntropy
 
@@ -65,10 +67,21 @@ def test_a_step_and_an_evaluation_call_the_model_once_for_many_rows(finetune, ca
 
 
 @pytest.mark.filterwarnings("error:shardwise.recompute")
-def test_blocks_that_cannot_be_sliced_get_one_micro_batch(finetune, model_of, calls):
+def test_blocks_that_cannot_be_sliced_get_one_micro_batch(finetune, model_of, calls, monkeypatch):
     """BLOOM's position biases have a row for each head of each sequence."""
     flags = {"model": model_of("bloom", hidden_size=32, n_layer=2, n_head=2), "steps": 2}
-    streamed = finetune(params="cpu", **STREAMED, **flags)
+    weights = []
+
+    def build_once_the_last_is_freed(*arguments):
+        assert all(weight() is None for weight in weights)
+        model = build_model(*arguments)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    with monkeypatch.context() as watching:
+        watching.setattr("shardwise.finetune.loop.build_model", build_once_the_last_is_freed)
+        streamed = finetune(params="cpu", **STREAMED, **flags)
+    assert streamed.status == 0, streamed.stderr
     assert set(calls[True]) == {1}
     assert "cannot run in micro-batches in this model" in streamed.stdout
     assert streamed.summary["options"]["forward_batch_size"] == 1

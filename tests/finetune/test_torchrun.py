@@ -43,7 +43,7 @@ def test_a_run_stopped_twice_goes_on_under_other_ranks_and_stages(
     torchrun, finetune, dropout_model, tmp_path
 ):
     # Five rows leave one of 3 ranks, and one of 2, a pass short.
-    flags = {"model": dropout_model, "batch_size": 5, "micro_batch_size": 1}
+    flags = {"model": dropout_model, "batch_size": 5, "forward_batch_size": 1}
     out = tmp_path / "run"
 
     launch = torchrun(

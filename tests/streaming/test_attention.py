@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.masking_utils import create_causal_mask
 
+import shardwise as sw
 from shardwise.streaming.attention import attend_by_segment, kernels, needs_dense_mask
 from shardwise.streaming.attention.mask import SegmentMask
 from shardwise.streaming.attention.segments import Segment
@@ -195,6 +196,16 @@ def test_slices_of_the_mask_keep_their_rows(mode):
         slices = mask[2:], mask.split(2)[1], mask.narrow(0, 2, 2), mask.chunk(2)[1].detach()
         assert [each.rows for each in slices] == [rows[2:]] * 4
     assert mask.untyped_storage().nbytes() <= 1
+
+
+def test_a_recomputed_model_slices_the_mask_without_building_it():
+    plain = build("mistral", sliding_window=5)
+    model = sw.recompute(copy.deepcopy(plain), micro_batch_size=2, tiled_loss=False)
+    for batch in (PACKED, PADDED):
+        assert_same(model, plain, batch)
+        with dense_masks() as found:
+            model(**batch)
+        assert not found
 
 
 def test_recomputation_repeats_dropout():
