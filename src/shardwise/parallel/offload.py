@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.parallel.downloads import Downloader, GradientMemory
 from shardwise.parallel.internals.fsdp import Shard, Unit
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.prefetch import Prefetcher
@@ -68,11 +69,12 @@ class ParamOffload:
             nbytes = _shard_and_gradient_bytes(offloaded, ranks)
             require_space(nbytes, self._folder, "offloaded weights and gradients")
         self._prefetcher = Prefetcher(device)
+        self._downloader = Downloader(device)
         self._units: list[Unit] = []
         self._resident_units: list[Unit] = []
-        self._adopted: set[int] = set()
+        self._adopted: set[Unit] = set()
         self._weights: dict[Shard, tuple[Extent, int]] = {}  # with their addresses
-        self._gradients: dict[Shard, tuple[Extent, Tensor]] = {}
+        self._gradients: dict[Shard, tuple[Extent, GradientMemory]] = {}
         setattr(model, _ATTRIBUTE, self)
 
     @staticmethod
@@ -83,16 +85,23 @@ class ParamOffload:
 
     def adopt(self, units: Sequence[Unit]) -> None:
         """Offload the shards of those `units` that are not offloaded yet."""
-        for unit in (unit for unit in units if id(unit.group) not in self._adopted):
-            self._adopted.add(id(unit.group))
+        for unit in (unit for unit in units if unit not in self._adopted):
+            self._adopted.add(unit)
             if unit.module in self.resident:
                 self._resident_units.append(unit)
                 continue
             self._units.append(unit)
             for shard in unit.shards:
                 fetch = partial(self._prefetcher.fetch, unit, shard)
-                shard.divert(fetch, partial(self._place_for_gradient, unit, shard))
+                shard.divert(fetch, partial(self._store_gradient, unit, shard))
+            unit.surround_reductions(partial(self._downloader.reducing, unit), self._after_backward)
+            self._downloader.shards += unit.shards
             self._offload(unit)
+
+    def expect_order(self, modules: Sequence[nn.Module]) -> None:
+        """Prefetch in the order of the units' `modules`, until a pass has shown a better one."""
+        units = {unit.module: unit for unit in self._units}
+        self._prefetcher.order = [units[module] for module in modules if module in units]
 
     def materialize(self) -> None:
         """Allocate zeros, on the host or the disk, for the shards that are on the meta device."""
@@ -108,6 +117,15 @@ class ParamOffload:
             if shard.padded.device != self._device and not shard.padded.is_meta:
                 with torch.inference_mode(False), torch.no_grad():
                     shard.move_to(shard.padded.to(self._device))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_forward(self, *_: Any) -> None:
+        if not torch.is_grad_enabled():
+            self._prefetcher.drop()
+
+    def _after_backward(self) -> None:
+        self._prefetcher.drop()
+        self._downloader.finish()
 
     def _offload(self, unit: Unit, *, also_meta: bool = False) -> None:
         elsewhere = [
@@ -134,20 +152,23 @@ class ParamOffload:
     def _is_offloaded(self, shard: Shard) -> bool:
         return shard in self._weights and self._weights[shard][1] == shard.padded.data_ptr()
 
-    def _place_for_gradient(self, unit: Unit, shard: Shard) -> Tensor:
-        """Return the memory for the shard's gradient, allocating it on first use."""
+    def _store_gradient(self, unit: Unit, shard: Shard, grad: Tensor) -> Tensor:
         if shard not in self._gradients:
             self._allocate_gradients(
                 [s for s in unit.shards if s is shard or s.param.requires_grad]
             )
-        _, place = self._gradients[shard]
-        paging.fault_in(place, writing=True)
-        return place
+        return self._downloader.store(unit, shard, self._gradients[shard][1], grad)
 
     def _allocate_gradients(self, shards: Sequence[Shard]) -> None:
         wanting = [shard for shard in shards if shard not in self._gradients]
-        for shard, extent in zip(wanting, self._allocate(wanting, "gradients"), strict=True):
-            self._gradients[shard] = extent, extent.tensor()
+        if not (extents := self._allocate(wanting, "gradients")):
+            return
+        is_pinned = self._device.type == "cuda" and not extents[0].backing.needs_host_buffer
+        squares = torch.empty(
+            len(wanting), 1, dtype=torch.float64, device="cpu", pin_memory=is_pinned
+        )
+        for shard, extent, square in zip(wanting, extents, squares, strict=True):
+            self._gradients[shard] = extent, GradientMemory(extent.tensor(), square, is_pinned)
 
     def _allocate(self, shards: Sequence[Shard], content: str) -> list[Extent]:
         def open_backing(nbytes: int) -> Arena | File:

@@ -64,6 +64,15 @@ def clear_gradient(param: Tensor) -> None:
     Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
 
 
+def watch(tensor: Tensor) -> None:
+    """Make `is_untouched` true of `tensor`, until anything uses its values or makes an alias."""
+    tensor.__class__ = _watched_class(type(tensor))
+
+
+def is_untouched(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "_is_watched")
+
+
 def _install(
     param: Tensor,
     subclass_of: Callable[[type[Tensor]], type[Tensor]],
@@ -95,25 +104,37 @@ def _settle(param: Tensor) -> None:
 
 @cache
 def _waiting_class(base: type[Tensor]) -> type[Tensor]:
+    return _intercepting_class(base, _settle)
+
+
+@cache
+def _watched_class(base: type[Tensor]) -> type[Tensor]:
+    watched = _intercepting_class(base, lambda tensor: setattr(tensor, "__class__", base))
+    return _subclass(watched, {"_is_watched": True})
+
+
+def _intercepting_class(base: type[Tensor], before_use: Callable[[Tensor], None]) -> type[Tensor]:
+    """A subclass that calls `before_use` ahead of any operation on a tensor's values."""
+
     def torch_function(cls: type, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_property = getattr(func, "__name__", None) in ("__get__", "__set__")
         if getattr(func.__self__ if is_property else func, "__name__", None) not in _METADATA:
             tensors = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]
             for tensor in tensors:
-                _settle(tensor)
+                before_use(tensor)
             if tensors and not any(isinstance(tensor, cls) for tensor in tensors):
                 return func(*args, **kwargs or {})
         with without_torch_function():
             return func(*args, **kwargs or {})
 
-    def waiting(name: str) -> Callable[..., Any]:
+    def intercepting(name: str) -> Callable[..., Any]:
         def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-            _settle(self)
+            before_use(self)
             return getattr(base, name)(self, *args, **kwargs)
 
         return method
 
-    methods = {name: waiting(name) for name in _PYTHON_METHODS if hasattr(base, name)}
+    methods = {name: intercepting(name) for name in _PYTHON_METHODS if hasattr(base, name)}
     return _subclass(base, {**methods, "__torch_function__": classmethod(torch_function)})
 
 

@@ -59,6 +59,10 @@ class Settings:
         return self.overlap == "backward" or self.offload_grads
 
     @property
+    def needs_norms(self) -> bool:
+        return self.max_grad_norm is not None or self.overlap == "backward"
+
+    @property
     def needs_model(self) -> bool:
         return self.overlap is not None or self.offload_grads
 

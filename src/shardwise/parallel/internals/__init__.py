@@ -126,6 +126,20 @@ def timeout_of(group: Any) -> timedelta | None:
     return getattr(options, "_timeout", None)
 
 
+def gradient_hooks(param: Tensor) -> Iterable[Callable[..., None]]:
+    """The hooks that `register_post_accumulate_grad_hook` has put on `param`."""
+    with without_torch_function():
+        return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def as_no_view(tensor: Tensor) -> Tensor:
+    """An alias of `tensor` that autograd takes for no view. Use the original no further."""
+    if tensor._base is None or not tensor.is_contiguous():
+        return tensor
+    alias: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return alias
+
+
 def write_count(tensor: Tensor) -> int:
     """Return a counter that grows whenever `tensor` is changed in place."""
     return tensor._version

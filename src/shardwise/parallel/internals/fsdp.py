@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.internals import replace_tensor
+from shardwise.parallel.param_guards import guard_weights, release_weights
 
 _HIDDEN = "_shardwise_is_hidden"
+_UNIT = "_shardwise_unit"
 
 
 def _fsdp_groups(model: nn.Module) -> Iterator[Any]:
@@ -82,35 +84,48 @@ class Shard:
             replace_tensor(self.param, self._wrap(local))
         self._inner._sharded_param_data = padded
 
-    def divert(self, fetch: Callable[[], Tensor], place_for_gradient: Callable[[], Tensor]) -> None:
+    @property
+    def gathered(self) -> nn.Parameter:
+        """The whole parameter. It has memory only while its unit is gathered."""
+        if not hasattr(self._inner, "_unsharded_param"):
+            self.allocate_gathered()
+            self.free_gathered()
+        gathered: nn.Parameter = self._inner._unsharded_param
+        return gathered
+
+    def allocate_gathered(self) -> Tensor:
+        """Give the whole parameter memory on the current stream, and return that, flat."""
+        inner = self._inner
+        # The first call makes tensors for life, which training could not use if they were
+        # inference tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            sizes, ranks = [self.padded.numel()], inner.mesh_info.shard_mesh_size
+            inner.init_all_gather_outputs(sizes, [self.padded.dtype], ranks, inner.device)
+            inner.alloc_all_gather_outputs()
+            inner.init_unsharded_param()
+        memory: Tensor = inner.all_gather_outputs[0]
+        return memory
+
+    def free_gathered(self) -> None:
+        self._inner.free_unsharded_param()
+
+    def wrap(self, local: Tensor) -> Tensor:
+        """Present this rank's rows of a gradient as a tensor that is sharded like the parameter."""
+        return self._wrap(local)
+
+    def divert(self, fetch: Callable[[], Tensor], store: Callable[[Tensor], Tensor]) -> None:
         """Make FSDP2 read this shard, and write its gradient, through two callbacks.
 
         Args:
-            fetch: Returns a copy of `padded` on the device.
-            place_for_gradient: Returns host memory of the size of `padded`, for the gradient.
+            fetch: Returns the values of `padded` on the device.
+            store: Takes this rank's rows of the reduced gradient, on the stream that reduced them,
+                and returns the new `.grad`. FSDP2 calls it only if `.grad` is None.
         """
-        wrap = self._wrap
-
-        def to_sharded_dtensor(inner: Any, grad: Tensor) -> Tensor:
-            # FSDP2 waits for this event when backward ends, but calls the hooks at once.
-            lags = grad.is_cuda and not inner.sharded_param._post_accumulate_grad_hooks
-            place = place_for_gradient()[: grad.numel()].view(grad.shape)
-            place.copy_(grad, non_blocking=lags)
-            if lags:
-                inner.grad_offload_event = torch.cuda.current_stream().record_event()
-            return wrap(place)
-
-        def adds_to_earlier(inner: Any) -> bool:
-            if adds := inner.sharded_param.grad is not None:
-                place_for_gradient()  # pages that memory in before FSDP2 adds to it
-            return adds
-
         members = {
             "all_gather_inputs": property(lambda _: [fetch()]),
-            "to_sharded_dtensor": to_sharded_dtensor,
-            # FSDP2 then moves only a gradient that it must add to an earlier one.
-            "offload_to_cpu": property(adds_to_earlier),
+            "to_sharded_dtensor": lambda _, grad: store(grad),
         }
+        self._inner.offload_to_cpu = False
         self._inner.__class__ = type("DivertedParam", (type(self._inner),), members)
 
 
@@ -123,38 +138,117 @@ class Unit:
         self.module: nn.Module = group.modules[0]
         self.shards = [Shard(inner) for inner in group.fsdp_params]
         self.is_whole: bool = group.mesh_info.shard_mesh_size == 1  # this rank has every row
+        #: Whether, like the root's, its weights stay gathered and its gradients unreduced until
+        #: backward ends. Only a unit that is observed obeys this.
+        self.is_held = False
+        self._is_guarded = False
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self.group.is_unsharded)
 
     @property
     def is_hidden(self) -> bool:
         """Whether `hide_gathered` has put the shards back, while the gathered weights live on."""
-        return bool(self.group.is_unsharded and getattr(self.group, _HIDDEN, False))
+        return self.is_gathered and getattr(self.group, _HIDDEN, False)
+
+    @property
+    def gathers_in_backward(self) -> bool:
+        return bool(self.group.unshard_in_backward)
+
+    @gathers_in_backward.setter
+    def gathers_in_backward(self, value: bool) -> None:
+        self.group.unshard_in_backward = value
+
+    @property
+    def is_last_backward(self) -> bool:
+        """False under `set_is_last_backward(False)`, when FSDP2 does not finalize a backward."""
+        module: Any = self.module
+        return bool(module._get_fsdp_state()._state_ctx.is_last_backward)
 
     def observe(self, before_gather: Callable[[], None], before_reduce: Callable[[], None]) -> None:
         """Call these before each all-gather and each reduction, and enable `hide_gathered`."""
         base = type(self.group)
 
         def unshard(group: Any, *args: Any, **kwargs: Any) -> None:
+            is_skipped = (
+                group._training_state.name == "PRE_BACKWARD" and not self.gathers_in_backward
+            )
             if self.is_hidden:
                 for inner in group.fsdp_params:
                     inner.to_unsharded()
-            elif not group.is_unsharded and group._all_gather_result is None:
+            elif not (group.is_unsharded or is_skipped) and group._all_gather_result is None:
                 before_gather()
             setattr(group, _HIDDEN, False)
             base.unshard(group, *args, **kwargs)
 
         def wait_for_unshard(group: Any) -> None:
-            # The first call makes tensors for life, which training could not use if they were
-            # inference tensors.
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # see `Shard.allocate_gathered`
                 base.wait_for_unshard(group)
 
-        def post_backward(group: Any, *args: Any) -> None:
-            if group.reduce_grads:
-                before_reduce()
-            base.post_backward(group, *args)
+        def reshard(group: Any) -> None:
+            if not (self.is_held and group._training_state.name == "FORWARD"):
+                base.reshard(group)
 
-        members = {f.__name__: f for f in (unshard, wait_for_unshard, post_backward)}
+        def post_backward(group: Any, *args: Any) -> None:
+            if not self.is_held:
+                if group.reduce_grads:
+                    before_reduce()
+                base.post_backward(group, *args)
+
+        def finalize_backward(group: Any) -> None:
+            if self.is_held:
+                self.is_held = False
+                with self._idle():
+                    group.post_backward()
+            base.finalize_backward(group)
+
+        methods = unshard, wait_for_unshard, reshard, post_backward, finalize_backward
+        members = {method.__name__: method for method in methods}
         self.group.__class__ = type("ObservedGroup", (base,), {**members, _HIDDEN: False})
+
+    def surround_reductions(
+        self, reducing: Callable[[], AbstractContextManager[None]], finish: Callable[[], None]
+    ) -> None:
+        """Run each reduction inside `reducing()`, and call `finish` when a backward has ended."""
+        base = type(self.group)
+
+        def post_backward(group: Any, *args: Any) -> None:
+            with reducing():
+                base.post_backward(group, *args)
+
+        def finalize_backward(group: Any) -> None:
+            base.finalize_backward(group)
+            finish()
+
+        members = {method.__name__: method for method in (post_backward, finalize_backward)}
+        self.group.__class__ = type("SurroundedGroup", (base,), members)
+
+    def gather(self) -> None:
+        with self._idle():
+            self.group.unshard()
+            self.group.wait_for_unshard()
+
+    def guard(self, before_use: Callable[[], None]) -> None:
+        """Put the whole parameters in the modules, gathered or not, until `release_guard`.
+
+        Args:
+            before_use: Is called before anything uses their values, and must gather them.
+        """
+        self.release_guard()
+        self._is_guarded = True
+        for shard, inner in zip(self.shards, self.group.fsdp_params, strict=True):
+            shard.gathered.requires_grad_(shard.param.requires_grad)
+            inner._setattr_on_modules(shard.gathered)
+            guard_weights(shard.gathered, before_use)
+
+    def release_guard(self) -> None:
+        if self._is_guarded:
+            self._is_guarded = False
+            for shard, inner in zip(self.shards, self.group.fsdp_params, strict=True):
+                release_weights(shard.gathered)
+                if not self.is_gathered:
+                    inner._setattr_on_modules(shard.param)
 
     def hide_gathered(self) -> None:
         """Put the shards back in the modules until the next pass, but keep the gathered weights."""
@@ -171,9 +265,24 @@ class Unit:
         if isinstance(self.group.unshard, _HookedUnshard):
             self.group.unshard.run_hooks()
 
+    def _idle(self) -> AbstractContextManager[None]:
+        idle = type(self.group._training_state).IDLE
+        context: AbstractContextManager[None] = self.group.use_training_state(idle)
+        return context
+
 
 def units_of(model: nn.Module) -> list[Unit]:
-    return [Unit(group) for group in _fsdp_groups(model)]
+    """The units of `model`, in the order of its modules. A unit is always the same object."""
+    groups = list(_fsdp_groups(model))
+    for group in groups:
+        if not hasattr(group, _UNIT):
+            setattr(group, _UNIT, Unit(group))
+    return [getattr(group, _UNIT) for group in groups]
+
+
+def initialize(root: Any) -> None:
+    """Make `root` FSDP2's root module, which would otherwise be the first one to be called."""
+    root._get_fsdp_state()._lazy_init()
 
 
 class _HookedUnshard:
@@ -228,6 +337,9 @@ def reset_after_error(model: nn.Module) -> None:
     """Make FSDP2 forget a pass that stopped halfway, and drop what it had gathered."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
+    for unit in units_of(model):
+        unit.is_held = False
+        unit.release_guard()
     for module in (m for m in model.modules() if isinstance(m, fsdp.FSDPModule)):
         state = module._get_fsdp_state()
         if not hasattr(module, "reset_iter_state"):  # torch 2.11

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import relay_of, wrappers_of
+from shardwise.parallel.downloads import download_of
 from shardwise.parallel.internals import after_backward
 from shardwise.parallel.layout import is_dtensor
 from shardwise.parallel.param_guards import clear_gradient
@@ -17,6 +18,10 @@ from shardwise.schedule.state.param_state import ParamState, sparse_gradient_err
 
 #: Is offered gradients, and says whether it took them.
 Taker = Callable[[Sequence[tuple[ParamState, Tensor]]], bool]
+
+
+class _GradientHook(WeakHook):
+    awaits_download = True  # see `Downloader`
 
 
 class GradHooks:
@@ -59,7 +64,7 @@ class GradHooks:
         self._frozen = [state for state in direct if not state.param.requires_grad]
         for state in direct:
             if state.param.requires_grad:
-                hook = WeakHook(self._on_gradient)
+                hook = _GradientHook(self._on_gradient)
                 self.handles.append(state.param.register_post_accumulate_grad_hook(hook))
 
     def misses_parameters(self) -> bool:
@@ -92,7 +97,11 @@ class GradHooks:
         return is_taken
 
     def _on_gradient(self, param: Tensor) -> None:
-        self._offer_own([self._param_states[id(param)]])
+        states = [self._param_states[id(param)]]
+        if (download := download_of(param)) and not download.has_arrived:
+            download.on_arrival.append(WeakHook(self._offer_own, states))
+        else:
+            self._offer_own(states)
 
     def _offer_own(self, param_states: Sequence[ParamState]) -> None:
         offered = [

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import wrappers_of
+from shardwise.parallel.downloads import downloaders_of
 from shardwise.parallel.internals import is_in_backward
 from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.recovery import guard_passes
@@ -73,6 +74,9 @@ class HookSet:
             for owner in _owners_of(param_states):
                 owner.detach()
             _owners.update(dict.fromkeys(param_states, self))
+        if self._settings.needs_norms and not self._settings.offload_grads:
+            for downloader in downloaders_of(param_states):
+                downloader.start_measuring()
         if self._model is not None:
             self._hook(self._model, param_states)
         self._is_installing = False

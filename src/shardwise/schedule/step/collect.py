@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from shardwise.parallel.downloads import download_of
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.rule import NO_AUX_STATE, Options, Update
 from shardwise.schedule.settings import Groups, Settings
@@ -112,7 +113,9 @@ class GradCollector:
             if offloads:
                 self._offload(batch)
             if updates_now:
-                lags = offloads and batch.param_states[0].pipeline.runtime.is_accelerator
+                first = batch.param_states[0]
+                is_on_gpu = first.pipeline.runtime.is_accelerator or download_of(first.param)
+                lags = offloads and is_on_gpu
                 with self._failure.recording():
                     in_backward.offer(batch, _backlog_bytes() if lags else 0)
         return updates_now or offloads
@@ -184,7 +187,10 @@ class GradCollector:
 
     def _offload(self, batch: Batch) -> None:
         with self._failure.recording():
-            self._transfers += offload_gradients(self._plans, batch)
+            tasks = offload_gradients(self._plans, batch)
+        # A gradient that has already come down from the GPU takes no memory there.
+        if not all(download_of(state.param) for state in batch.param_states):
+            self._transfers += tasks
         # A task that moves nothing is on the CPU, where backward gains nothing by running ahead.
         while self._transfers and not 0 < self._bytes_in_flight() <= _backlog_bytes():
             self._transfers.popleft().wait_for_state()

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwise import kernels
 from shardwise.kernels import SquaresBatch
 from shardwise.parallel.collectives import sum_over_shards
+from shardwise.parallel.downloads import download_of
 from shardwise.schedule.step.batch import Batch
 from shardwise.schedule.transfer.pipeline import Pipeline
 from shardwise.storage import paging
@@ -20,23 +21,24 @@ def measure(
 ) -> list[Tensor]:
     """Scalars on the devices, which add up to the gradients' squared norm over all ranks."""
     if reweigh is None:
-        _measure_tiles(batch)
+        measured = _measure_tiles(batch)
     else:
+        measured = []
         for state, grad, update in batch:
             alone = Batch()  # so that only one reweighed copy exists at a time
             alone.add(state, reweigh(state.on_device(grad), state.weight).contiguous(), update)
-            _measure_tiles(alone)
+            measured += _measure_tiles(alone)
     squares = defaultdict(list)
-    for state in batch.param_states:
-        squares[state.spec.layout.sharding, state.pipeline].append(state.squares)
+    for state, tiles in zip(batch.param_states, measured, strict=True):
+        squares[state.spec.layout.sharding, state.pipeline].append(tiles)
     partials = [(torch.cat(parts).sum(), key[0]) for key, parts in squares.items()]
     return sum_over_shards(partials)
 
 
 def measure_each(batch: Batch) -> None:
     """Set each update's `grad_sq_norm` to its own gradient's squared norm over all ranks."""
-    _measure_tiles(batch)
-    partials = [(state.squares.sum(), state.spec.layout.sharding) for state in batch.param_states]
+    pairs = zip(batch.param_states, _measure_tiles(batch), strict=True)
+    partials = [(tiles.sum(), state.spec.layout.sharding) for state, tiles in pairs]
     totals = sum_over_shards(partials)
     batch.updates = [replace(u, grad_sq_norm=t) for u, t in zip(batch.updates, totals, strict=True)]
 
@@ -52,12 +54,15 @@ def to_host(scalars: Sequence[Tensor]) -> Tensor:
     return vector
 
 
-def _measure_tiles(batch: Batch) -> None:
-    """Fill in each parameter's `squares`."""
+def _measure_tiles(batch: Batch) -> list[Tensor]:
+    """For each parameter, values that add up to the sum of its local gradient's squares."""
+    measured = [state.squares for state in batch.param_states]
     by_pipeline: dict[Pipeline, SquaresBatch] = defaultdict(lambda: SquaresBatch([], [], []))
-    for state, grad, _ in batch:
+    for index, (state, grad, _) in enumerate(batch):
         if grad is None:
             state.pending.wait_on_stream()  # the task that offloads a gradient also measures it
+        elif (sent := download_of(state.param)) and (known := sent.squares_of(grad)) is not None:
+            measured[index] = known
         else:
             if state.is_mapped:
                 paging.fault_in(grad)
@@ -67,3 +72,4 @@ def _measure_tiles(batch: Batch) -> None:
             outs.append(state.squares)
     for pipeline, squares in by_pipeline.items():
         kernels.backend_for(pipeline.runtime.device).sum_squares(squares)
+    return measured
