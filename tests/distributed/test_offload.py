@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise.parallel import prefetch
+from shardwise.parallel.internals.fsdp import units_of
 from shardwise.storage import paging
 from support.engines import slow_streams
 from support.models import awkward, tokens
@@ -65,23 +65,55 @@ def test_any_optimizer_works_on_them(ranks):
     assert_identical(*(ranks(2, with_torchs_optimizer, params)[0] for params in ("cpu", "device")))
 
 
-def count_prefetches():
-    uploads = []
-    real = prefetch._upload
-    with slow_streams(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prefetch, "_upload", lambda *both: (uploads.append(1), real(*both)))
-        model = sw.shard(stack(5, 8), params="cpu")
+class Reordered(nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        self.order, self.blocks = order, nn.ModuleList(stack(len(order), 8))
+
+    def forward(self, x):
+        for index in self.order:
+            x = self.blocks[int(index)](x).tanh()
+        return x
+
+
+def blocks_on_the_device(order):
+    """For each pass, the blocks that had memory on the device as each block began."""
+
+    def look(*_):
+        passes[-1].append("".join(str(n) for n, block in enumerate(blocks) if has_memory(block)))
+
+    def look_in_backward(_, __, output):
+        if output.requires_grad:
+            output.register_hook(look)
+
+    def has_memory(block):
+        return units_of(block)[0].shards[0].gathered.untyped_storage().nbytes()
+
+    passes = []
+    with slow_streams():
+        model = Reordered(order)
+        blocks = sw.shard(model, params="cpu").blocks
+        for block in blocks:
+            block.register_forward_pre_hook(look)
+            block.register_forward_hook(look_in_backward)
         for _ in range(2):
-            uploads.clear()
+            passes.append([])
             model(torch.ones(8)).sum().backward()
+        passes.append([])
         with torch.inference_mode():
-            in_training, output = len(uploads), model(torch.ones(8))
-    assert torch.equal(output, stack(5, 8)(torch.ones(8)))
-    return in_training
+            assert torch.equal(model(torch.ones(8)), Reordered(order)(torch.ones(8)))
+    assert not any(map(has_memory, blocks))
+    return passes
 
 
-def test_one_process_fetches_every_block_but_the_first_ahead(ranks):
-    assert ranks(1, count_prefetches) == [9]
+def test_one_process_holds_the_current_block_and_the_next_from_the_first_step(ranks):
+    training = ["01", "12", "23", "23", "23", "12", "01", "0"]
+    assert ranks(1, blocks_on_the_device, "0123") == [[training, training, [*training[:3], "3"]]]
+
+
+def test_another_order_than_the_modules_is_learned(ranks):
+    ((_, second, _),) = ranks(1, blocks_on_the_device, "1023")
+    assert second == ["01", "02", "23", "23", "23", "02", "01", "1"]
 
 
 def unreclaimable_growth(layers, path):

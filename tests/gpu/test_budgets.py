@@ -47,8 +47,9 @@ def train(model, optimizer, steps, passes=1):
 
 
 def build(kind=sw.AdamW, tier="cpu", precision="exact", params="device", stage=None, **keywords):
-    path = SWAP if params == "disk" else None
-    model = Model().cuda() if stage is None else sw.shard(Model(), stage, params=params, path=path)
+    path, budget = SWAP if params == "disk" else None, keywords.pop("device_budget", 0)
+    placement = {"params": params, "path": path, "device_budget": budget}
+    model = Model().cuda() if stage is None else sw.shard(Model(), stage, **placement)
     keywords.setdefault("max_grad_norm", None if keywords.get("overlap") == "backward" else 1e-3)
     storage = sw.Storage(tier, precision=precision, path=SWAP if tier == "disk" else None)
     return model, kind(model.parameters(), storage=storage, model=model, **keywords)
@@ -121,21 +122,48 @@ def test_low_rank_optimizers_move_only_their_projected_moments(tier, moments):
     assert measure(kind=sw.Apollo, rank=16, tier=tier) == expected
 
 
-def test_offloaded_parameters_go_up_for_each_pass_and_their_gradients_down(gpu_ranks):
-    (found,) = gpu_ranks(1, measure, params="cpu", stage=3)
+# The last block stays on the device from forward to backward. Each gradient has an fp64 norm.
+OFFLOADED_UP, OFFLOADED_DOWN = WEIGHT * (2 - 1 / BLOCKS), GRADIENT + 8 * MATRICES / PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("passes", "overlap"), [(1, None), (1, "forward"), (1, "backward"), (3, "forward")]
+)
+def test_offloaded_parameters_go_up_for_each_pass_and_their_gradients_down(
+    gpu_ranks, passes, overlap
+):
+    (found,) = gpu_ranks(1, measure, passes, params="cpu", stage=3, overlap=overlap)
     assert found == {
-        "up": 2 * WEIGHT,
-        "down": GRADIENT,
+        "up": passes * OFFLOADED_UP + (passes - 1) * GRADIENT,
+        "down": passes * OFFLOADED_DOWN,
         "pageable": 0,
-        "launches": 0,  # the CPU updates them
-        "waits": MATRICES,  # FSDP2 waits for each gradient's copy when backward ends
+        "launches": passes,  # the norms; the CPU updates them
+        "waits": passes,  # when backward ends
     }
 
 
-def test_parameters_on_a_disk_move_as_much_but_through_pageable_memory(gpu_ranks):
+def test_offloading_their_gradients_again_adds_no_wait(gpu_ranks):
+    (found,) = gpu_ranks(1, measure, 2, params="cpu", stage=3, offload_grads=True)
+    assert (found["down"], found["pageable"], found["waits"]) == (2 * GRADIENT, 0, 2)
+
+
+def test_two_ranks_each_move_half_of_the_offloaded_parameters(gpu_ranks):
+    for found in gpu_ranks(2, measure, params="cpu", stage=3, overlap="forward"):
+        assert (found["up"], found["down"]) == (OFFLOADED_UP / 2, OFFLOADED_DOWN - GRADIENT / 2)
+        assert found["pageable"] == 16  # the norm goes up to be summed over the ranks, and down
+
+
+def test_a_resident_block_moves_nothing(gpu_ranks):
+    budget = (WEIGHT + GRADIENT) * PARAMETERS // BLOCKS
+    (found,) = gpu_ranks(1, measure, params="cpu", stage=3, tier="device", device_budget=budget)
+    assert found["up"] == OFFLOADED_UP - 2 * WEIGHT / BLOCKS
+    assert found["down"] == OFFLOADED_DOWN * (1 - 1 / BLOCKS)
+
+
+def test_parameters_on_a_disk_move_as_much_through_pageable_memory_on_other_threads(gpu_ranks):
     (found,) = gpu_ranks(1, measure, params="disk", stage=3)
-    assert (found["up"], found["down"], found["launches"]) == (0, 0, 0)
-    assert found["pageable"] == (2 * WEIGHT + GRADIENT) * PARAMETERS
+    assert (found["up"], found["down"], found["waits"]) == (0, 0, 0)
+    assert found["pageable"] == (OFFLOADED_UP + OFFLOADED_DOWN) * PARAMETERS
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -56,6 +56,38 @@ def awkward(dtype=torch.float32, device="cpu", *, exotic=True, seed=0):
     return Awkward(exotic).to(device, dtype)
 
 
+class Untied(nn.Module):
+    """An embedding, blocks and a head. `use` says how the forward gets at the first and last."""
+
+    def __init__(self, use="call", blocks=2, width=16, vocabulary=VOCABULARY):
+        super().__init__()
+        torch.manual_seed(0)
+        self.use = use
+        self.head = nn.Linear(width, vocabulary)  # first, although it runs last
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(blocks))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens):
+        early = self.embed.weight
+        x = F.embedding(tokens, early) if self.use == "read" else self.embed(tokens)
+        # As transformers' `model.device` and `model.dtype` do.
+        x = x + torch.ones(1, device=next(self.parameters()).device, dtype=early.dtype)
+        for block in self.blocks:
+            x = x + block(x).tanh()
+        x = self.norm(x)
+        if self.use == "read":
+            logits = F.linear(x, self.head.weight, self.head.bias)
+        elif self.use == "chunks":
+            logits = torch.cat([self.head(part) for part in x.split(8)])
+        else:
+            logits = self.head(x)
+            logits /= 2
+        if self.use == "both":
+            logits = logits + x @ early.t() + self.head.weight.square().sum(1)
+        return F.cross_entropy(logits.float().flatten(0, 1), tokens.roll(1, dims=1).flatten())
+
+
 def two_groups(model):
     params = list(model.parameters())
     return [

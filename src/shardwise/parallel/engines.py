@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise.kernels.master import WEIGHT_DTYPES
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.ddp import UnreducedGuard, relay_of
+from shardwise.parallel.embeddings import find_embedding_and_head
 from shardwise.parallel.fsdp import apply_fsdp, check_dtypes, self_contained
 from shardwise.parallel.guards import guard_ddp, guard_fsdp, remove_guards
 from shardwise.parallel.internals import is_flattened
@@ -66,7 +67,8 @@ def shard(
             replicas along its first dimension and shards along its second.
         blocks: At stages 2 and 3, the modules that are gathered one at a time, or their classes.
             With `overlap`, a forward also waits for updates by these blocks. The default is the
-            elements of the outermost `ModuleList`s, or else of a `Sequential` model.
+            elements of the outermost `ModuleList`s, or else of a `Sequential` model; and with
+            offloaded parameters, an embedding and a head that are not tied.
         reduce_dtype: The dtype in which gradients are averaged. The default is their own.
 
     Returns:
@@ -94,10 +96,12 @@ def shard(
         if blocks is not None:
             parallel_state(unwrap(model)).blocks = list(map(ref, chosen))
         note_unset_buffers(model)
-        offload = None
+        offload, embedding_and_head = None, []
         if params != "device":
             resident = blocks_within(budget, self_contained(model, chosen), mesh.shape[-1])
             offload = ParamOffload(model, device, mesh.shape[-1], path, resident)
+            if blocks is None:
+                embedding_and_head = self_contained(model, find_embedding_and_head(model, chosen))
         apply_fsdp(
             model,
             chosen,
@@ -106,6 +110,7 @@ def shard(
             keep_gathered=stage == 2,
             reduce_dtype=reduce_dtype,
             offload=offload,
+            embedding_and_head=embedding_and_head,
         )
         guard_fsdp(model, mesh, device)
         adapt_methods(model)

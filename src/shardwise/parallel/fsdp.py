@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from shardwise.parallel.embeddings import GatherOnUse
 from shardwise.parallel.internals.fsdp import units_of
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.lockstep import Lockstep
 from shardwise.parallel.offload import ParamOffload
 from shardwise.parallel.recovery import guard_passes
 from shardwise.parallel.replacement import follow_replacements, live_optimizers, mark_replaced
+from shardwise.parallel.state import parallel_state
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -30,8 +32,13 @@ def apply_fsdp(
     keep_gathered: bool,
     reduce_dtype: torch.dtype | None,
     offload: ParamOffload | None,
+    embedding_and_head: Sequence[nn.Module],
 ) -> None:
-    """Apply `fully_shard` to each block and then to `model`, starting from rank 0's weights."""
+    """Apply `fully_shard` to each block and then to `model`, starting from rank 0's weights.
+
+    Args:
+        embedding_and_head: Modules outside the blocks that are gathered on their own too.
+    """
     from torch.distributed.fsdp import (
         CPUOffloadPolicy,
         MixedPrecisionPolicy,
@@ -45,11 +52,14 @@ def apply_fsdp(
         "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
         "ignored_params": ignored,
     }
-    if keep_gathered:
-        options["reshard_after_forward"] = False
+    first = [module for module in embedding_and_head if isinstance(module, nn.Embedding)]
+    last = [module for module in embedding_and_head if module not in first]
+    in_order = [*first, *self_contained(model, blocks), *last]
+    # Backward begins with the module that ran last, and nothing could hide a second upload of it.
+    stay_gathered = {model, *in_order} if keep_gathered else set(in_order[-1:] if offload else ())
     # Shard one block at a time, so that the device never holds the whole model.
     copied: set[int] = set()
-    for module in (*_inner_first(model, self_contained(model, blocks)), model):
+    for module in (*_inner_first(model, in_order), model):
         whole = dict(module.named_parameters())
         given = {name: param.data for name, param in whole.items() if id(param) not in copied}
         for tensor in (*whole.values(), *module.buffers()):
@@ -57,7 +67,8 @@ def apply_fsdp(
                 _copy_from_first_rank(tensor, mesh, device)
         is_offloaded = offload and module not in offload.resident
         policy = CPUOffloadPolicy(pin_memory=False) if is_offloaded else OffloadPolicy()
-        fully_shard(module, offload_policy=policy, **options)
+        reshards = False if module in stay_gathered else None
+        fully_shard(module, offload_policy=policy, reshard_after_forward=reshards, **options)
         if offload:
             offload.adopt(units_of(module))
         for name, shard in module.named_parameters():
@@ -73,8 +84,14 @@ def apply_fsdp(
     model.register_forward_hook(lockstep.after_forward)
     if any(param.ndim == 0 for param in ignored):
         _average_scalars(model, mesh, lockstep)
+    if embedding_and_head:
+        GatherOnUse(model, embedding_and_head, lockstep)
+    for module in embedding_and_head:
+        parallel_state(module).runs = "before blocks" if module in first else "after blocks"
     if offload:
+        offload.expect_order([model, *in_order])
         model.register_forward_pre_hook(offload.before_forward, prepend=True)
+        model.register_forward_hook(offload.after_forward)
     guard_passes(model)
 
 

@@ -31,7 +31,7 @@ class Lockstep:
     def __init__(self, mesh: "DeviceMesh", units: Sequence[Unit], names: Sequence[str]) -> None:
         groups = (group for group in mesh.get_all_groups() if group.size() > 1)
         self._groups = [side_group("lockstep", group, "gloo") for group in groups]
-        self._most_parameters = max((len(unit.shards) for unit in units), default=0)
+        self._most_flags = max([len(units), *(len(unit.shards) for unit in units)])
         self._actions: list[str] = []
         self._end_of_forward = self.add_action("end its forward")
         self._has_gathered = False
@@ -49,7 +49,7 @@ class Lockstep:
         """Raise on every rank unless all are at `action`. Returns the `flags` set on any rank."""
         if not self._groups:
             return list(flags)
-        padding = [0] * (self._most_parameters - len(flags))
+        padding = [0] * (self._most_flags - len(flags))
         message = torch.tensor([action, -action, *flags, *padding], dtype=torch.int32, device="cpu")
         for group in self._groups:
             dist.all_reduce(message, dist.ReduceOp.MAX, group=group)

@@ -1,7 +1,7 @@
 """What shardwise knows about how a model is parallelised. It is held weakly, for each module."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ class ParallelState:
 
     #: Of a model: the `blocks=` that `shard` gathers one at a time, if the user named any.
     blocks: list[ref[nn.Module]] | None = None
+    #: Of an embedding or a head that `shard` gathers on its own: when a forward needs it.
+    runs: Literal["before blocks", "after blocks"] | None = None
     #: Of a model: the DDP wrapper that a framework has put around it.
     wrapper: ref[nn.Module] | None = None
     #: Whether `recovery.guard_passes` has hooked it. Only then are the next four kept.
@@ -41,6 +43,11 @@ _states: WeakKeyDictionary[nn.Module, ParallelState] = WeakKeyDictionary()
 
 def parallel_state(module: nn.Module) -> ParallelState:
     return _states.setdefault(module, ParallelState())
+
+
+def embedding_and_head(model: nn.Module) -> list[nn.Module]:
+    """The modules outside the blocks of `model` that `shard` gathers on their own."""
+    return [module for module in model.modules() if module in _states and _states[module].runs]
 
 
 def guarded_models() -> list[nn.Module]:

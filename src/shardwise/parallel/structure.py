@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.parallel.internals import WRAPPER_ATTRIBUTES, child_named
 from shardwise.parallel.internals.fsdp import shards_behind_gathered
-from shardwise.parallel.state import parallel_state
+from shardwise.parallel.state import embedding_and_head, parallel_state
 
 Blocks = type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
 
@@ -134,11 +134,13 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 def first_blocks(model: nn.Module) -> dict[int, int]:
     """Map each parameter's `id` to the first block that uses it, counted from 1.
 
-    A parameter that is used outside all blocks gets 0.
+    A parameter that is used outside all blocks gets 0. A head that is gathered on its own counts
+    as the last block.
     """
+    heads = [m for m in embedding_and_head(model) if parallel_state(m).runs == "after blocks"]
     block_of = {
         module: number
-        for number, block in reversed(list(enumerate(blocks_of(model), start=1)))
+        for number, block in reversed(list(enumerate(blocks_of(model) + heads, start=1)))
         for module in block.modules()
     }
     first: dict[int, int] = {}

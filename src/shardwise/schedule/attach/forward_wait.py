@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.kernels.streams import Runtime
+from shardwise.kernels.threads import is_worker_thread
 from shardwise.parallel.internals import is_replica
 from shardwise.parallel.internals.fsdp import register_all_gather_pre_hook
 from shardwise.parallel.param_guards import guard_weights, release_weights
+from shardwise.parallel.state import embedding_and_head
 from shardwise.parallel.structure import blocks_of, own_parameters
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.hooks import EagerHook, WeakHook
@@ -39,7 +41,7 @@ class ForwardWaitHooks:
         }
         inside = {state for own in self._own.values() for state in own}
         self._outside = [state for state in param_states.values() if state not in inside]
-        self._blocks = set(blocks_of(model))
+        self._blocks = {*blocks_of(model), *embedding_and_head(model)}
         self._is_training = self._trains_without_grad = self._was_replicated = False
         self._called: set[nn.Module] = set()
         self._trusted: set[nn.Module] = set()
@@ -149,9 +151,13 @@ class ForwardWaitHooks:
 
     def _before_all_gather(self, params: Collection[Tensor]) -> None:
         # FSDP2 gathers on streams of its own, which do not wait for the current one.
-        for param in params:
-            if state := self._param_states.get(id(param)):
-                state.pending.wait_for_weights()
+        states = list(filter(None, map(self._param_states.get, map(id, params))))
+        if is_worker_thread():  # which prefetches; the training thread will come here too
+            for task in (task for state in states for task in state.pending.tasks()):
+                task.wait_for_weights()
+            return
+        for state in states:
+            state.pending.wait_for_weights()
         self._failure.check_model()
 
 
