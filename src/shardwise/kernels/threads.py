@@ -77,6 +77,7 @@ class _Pool:
 
 _pool = _Pool()
 _thread_count: int | None = None
+_this_thread = threading.local()
 
 
 def _forget_pool() -> None:
@@ -93,8 +94,14 @@ def set_thread_count(count: int | None) -> None:
     _thread_count = count
 
 
+def leave_a_core() -> None:
+    """From now on, the CPU kernels that this thread calls use one thread fewer."""
+    _this_thread.spare_cores = 1
+
+
 def thread_count() -> int:
-    return _thread_count or torch.get_num_threads()
+    spare: int = getattr(_this_thread, "spare_cores", 0)
+    return max(1, (_thread_count or torch.get_num_threads()) - spare)
 
 
 def run_in_parts(work: Callable[[int, int], None], count: int, elements: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise import kernels
 from shardwise.kernels import streams
 from shardwise.kernels.threads import set_thread_count
+from shardwise.parallel.downloads import downloaders_of
 from shardwise.parallel.launch import thread_share
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.replacement import follow_replacements, is_replaced
@@ -124,6 +125,9 @@ class Binding:
         for pipeline in self._pipelines.values():
             pipeline.reserve(*ring_bytes(pipeline, bound))
         self.param_states = {id(state.param): state for state in bound}
+        on_cpu = self._pipelines.get(torch.device("cpu"))
+        if on_cpu and self._settings.overlap and downloaders_of(self.param_states):
+            on_cpu.leave_a_core()
         self._on_change()
         self._at_position = {
             position: self.param_states[id(param)]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.streams import Event, Runtime
-from shardwise.kernels.threads import start_thread
+from shardwise.kernels.threads import leave_a_core, start_thread
 from shardwise.schedule.failure import Failure
 from shardwise.schedule.transfer.disk_queue import DiskQueue
 from shardwise.schedule.transfer.ring import Ring
@@ -54,6 +54,10 @@ class Pipeline:
             self._ring.memory = self._ring.memory.new_empty(nbytes)
             # The current stream may still be using this memory for something that it has freed.
             self.runtime.record_event().synchronize()
+
+    def leave_a_core(self) -> None:
+        """On the CPU, keep updates off one core, for the thread that launches a GPU's kernels."""
+        self._compute.run(leave_a_core)
 
     def submit(self, task: Task) -> None:
         """Start a task, which comes after all the work on the current stream."""
