@@ -114,6 +114,21 @@ def test_the_embedding_may_be_called_before_the_model(ranks):
     ranks(2, call_the_embedding_first)
 
 
+def call_the_head_alone():
+    outputs = []
+    for model in (sw.shard(Untied(), params="cpu"), Untied()):
+        model(tokens(0)).backward()
+        model(tokens(1))
+        for _ in range(2):
+            torch.optim.SGD(model.parameters(), lr=1.0).step()
+            outputs.append(model.head(torch.ones(16)))
+    torch.testing.assert_close(outputs[:2], outputs[2:])
+
+
+def test_the_head_on_its_own_has_current_weights(ranks):
+    ranks(2, call_the_head_alone)
+
+
 def compare_training(use, optimizer_class, is_compiled):
     def trained(model):
         optimizer = optimizer_class(model.parameters(), lr=0.01, model=model, overlap="forward")

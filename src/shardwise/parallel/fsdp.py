@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.embeddings import GatherOnUse
-from shardwise.parallel.internals.fsdp import units_of
+from shardwise.parallel.internals import is_in_backward
+from shardwise.parallel.internals.fsdp import is_in_forward, reshard, units_of
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.lockstep import Lockstep
 from shardwise.parallel.offload import ParamOffload
@@ -92,6 +93,8 @@ def apply_fsdp(
         offload.expect_order([model, *in_order])
         model.register_forward_pre_hook(offload.before_forward, prepend=True)
         model.register_forward_hook(offload.after_forward)
+        for module in {*embedding_and_head, *in_order[-1:]}:
+            _reshard_around_lone_calls(model, module)
     guard_passes(model)
 
 
@@ -107,6 +110,18 @@ def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
                 f"{mixed}, but stages 2 and 3 need one type in a block; convert the model, or "
                 "list the odd modules in blocks="
             )
+
+
+def _reshard_around_lone_calls(model: nn.Module, module: nn.Module) -> None:
+    """Only a forward of `model` notices that weights which stayed gathered have gone stale."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def reshard_if_alone(*_: object) -> None:
+        if not (is_in_forward(model) or is_in_backward()):
+            reshard(module)
+
+    module.register_forward_pre_hook(reshard_if_alone, prepend=True)
+    module.register_forward_hook(reshard_if_alone)
 
 
 def _average_scalars(model: nn.Module, mesh: "DeviceMesh", lockstep: Lockstep) -> None:
