@@ -11,6 +11,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 import shardwise as sw
+from shardwise.parallel.internals.fsdp import units_of
 from shardwise.streaming import loss_tiles
 from support import language_model as lm
 from support.libraries import needs
@@ -204,21 +205,29 @@ def test_preference_trainers(tmp_path, name):
     assert_same_run(run(True, sw.recompute(llama(), micro_batch_size=1)), run(False, llama()))
 
 
-def offloaded_sft(out, use_cpu):
+def offloaded_sft(out, use_cpu, head="default"):
     """TRL reads the weight of the head, which is offloaded and gathered on its own."""
     lm.as_if_launched()
     model = sw.recompute(llama(), micro_batch_size=1, offload=True)
-    sw.shard(model, params="cpu", blocks=[*model.model.layers, model.lm_head])
+    blocks = [*model.model.layers, model.lm_head] if head == "listed" else None
+    sw.shard(model, params="cpu", blocks=blocks)
+    if head == "hooked":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    (unit,), gathered = units_of(model.lm_head), set()
+    first = model.model.layers[0].mlp.up_proj.weight
+    first.register_post_accumulate_grad_hook(lambda _: gathered.add(unit.is_gathered))
     runs = [
         outcome(trl_trainer("SFT", True, out, each, {"use_cpu": use_cpu}))
         for each in (model, llama())
     ]
     assert_same_run(*runs)
+    assert gathered == {head == "hooked"}
 
 
 @needs("trl", "datasets")
-def test_sft_with_offloaded_parameters_on_two_ranks(two_ranks, tmp_path):
-    two_ranks(offloaded_sft, tmp_path, use_cpu=True)
+@pytest.mark.parametrize("head", ["listed", "hooked"])
+def test_sft_with_offloaded_parameters_on_two_ranks(two_ranks, tmp_path, head):
+    two_ranks(offloaded_sft, tmp_path, use_cpu=True, head=head)
 
 
 @pytest.fixture(scope="module")

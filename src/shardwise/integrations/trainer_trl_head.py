@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.internals.modules import forward_hooks_of
 from shardwise.parallel.layout import is_dtensor
 from shardwise.streaming.loss import causal_model_in
@@ -34,15 +35,17 @@ class _HeadCopies:
     def before_forward(self, model: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
         self._stack.close()  # Ctrl-C skips the hook after the forward.
         causal = causal_model_in(model)
-        if kwargs.get("fused_lm_head") and is_dtensor(
-            (head := causal.get_output_embeddings()).weight
-        ):
-            if obstacle := obstacle_in(head):
-                raise ValueError(f"TRL's loss cannot run on this sharded model, because {obstacle}")
+        head = causal.get_output_embeddings()
+        if not (kwargs.get("fused_lm_head") and sharded_parameters(head)):
+            return
+        if not (obstacle := obstacle_in(head)):
             hook = causal.base_model.register_forward_hook(
                 lambda *given: self._copy(head, given[2])
             )
             self._stack.enter_context(hook)
+        # A head that `shard` set apart by itself may be read, and is then held until backward ends.
+        elif is_dtensor(head.weight):
+            raise ValueError(f"TRL's loss cannot run on this sharded model, because {obstacle}")
 
     def __call__(self, *_: object) -> None:
         self._stack.close()
