@@ -27,12 +27,15 @@ def build(
     stage=None,
     params="device",
     device_budget=0,
+    recompute=None,
     **keywords,
 ):
     model = awkward(dtype, device, seed=seed)
     if stage is not None:
         path = SWAP if params == "disk" else None
         model = sw.shard(model, stage, params=params, path=path, device_budget=device_budget)
+    if recompute is not None:
+        sw.recompute(model, **recompute)
     optimizer = optimizer_class(two_groups(model), lr=1e-3, model=model, **keywords)
     return model, optimizer
 
