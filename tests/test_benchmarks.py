@@ -30,7 +30,7 @@ from benchmarks.report import Column, Table
 from benchmarks.rows import training_step as training_rows
 from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.optimizer_step import ROWS, Row
-from benchmarks.suites import disk, low_rank, optimizer_step, perturbing, training_step
+from benchmarks.suites import disk, low_rank, optimizer_step, perturbing, recompute, training_step
 
 TINY = ["--size", "tiny", "--steps", "2"]
 
@@ -38,7 +38,7 @@ TINY = ["--size", "tiny", "--steps", "2"]
 @pytest.fixture
 def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
     """Spares each row the import of torch and transformers, and lets a test add rows."""
-    for suite in (disk, low_rank, optimizer_step, perturbing, training_step):
+    for suite in (disk, low_rank, optimizer_step, perturbing, recompute, training_step):
         monkeypatch.setattr(
             suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
         )
@@ -93,6 +93,12 @@ def test_accumulating_rows_are_compared_with_as_many_tokens(tmp_path: Path) -> N
     assert tables["training-step/speed-up"]["rows"] == {
         rows[0]: {"status": "ok", rows[2]: peer["step_seconds"] / ours["step_seconds"]}
     }
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_recompute_is_timed_beside_torchs_checkpointing(tmp_path: Path) -> None:
+    rows = run_command(tmp_path, "--suites", "recompute")["recompute"]["rows"].values()
+    assert [row["ratio"] for row in rows] == [r["seconds"] / r["baseline_seconds"] for r in rows]
 
 
 def test_zenflow_is_timed_over_whole_windows_after_its_first_two(monkeypatch) -> None:

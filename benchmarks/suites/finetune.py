@@ -17,7 +17,7 @@ from benchmarks.llama import JOBS
 from benchmarks.options import Options
 from benchmarks.report import Column, Result, Table, progress
 from benchmarks.rows import training_step
-from benchmarks.suites.training_step import clock
+from benchmarks.turns import clock
 from shardwise.finetune import options as flags
 from shardwise.plan.machine import measure_machine
 from shardwise.plan.request import Overlap, Precision, Request, Tier

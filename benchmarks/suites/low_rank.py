@@ -14,7 +14,7 @@ from benchmarks.outcome import skipped
 from benchmarks.report import Column, Result, Table, progress
 from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.training_step import ADAMW, forward
-from benchmarks.suites.training_step import clock
+from benchmarks.turns import clock
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 ROWS = {f"shardwise-{name}-{kind}": (name, kind) for name in PAIRS for kind in DTYPES}

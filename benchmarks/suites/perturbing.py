@@ -1,6 +1,5 @@
 """What ZeroFlow and SAM cost beyond the passes that they must make."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,18 +11,12 @@ from benchmarks.isolation import run_isolated
 from benchmarks.llama import JOBS
 from benchmarks.options import Options
 from benchmarks.outcome import skipped
-from benchmarks.report import Column, Result, Table, progress
+from benchmarks.report import Result, Table, progress
 from benchmarks.rows.training_step import ADAMW, forward
-from benchmarks.suites.training_step import clock
+from benchmarks.turns import COLUMNS, Step, time_in_turns
 from shardwise.kernels.products import multiplies_bfloat16
 
-COLUMNS = [
-    Column("seconds", "Step, s", ".3f"),
-    Column("baseline_seconds", "Baseline, s", ".3f"),
-    Column("ratio", "Ratio"),
-]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-Step = Callable[[], object]
 
 
 class Idle(nn.Module):
@@ -94,12 +87,4 @@ def run(options: Options) -> Iterator[Table]:
 
 
 def measure(name: str, size: str, rounds: int) -> Result:
-    def timed(step: Step) -> float:
-        start = clock()
-        step()
-        return clock() - start
-
-    steps = ROWS[name](size)
-    turns = [list(map(timed, steps)) for _ in range(rounds + 2)][2:]
-    own, other = map(statistics.median, zip(*turns, strict=True))
-    return {"seconds": own, "baseline_seconds": other, "ratio": own / other}
+    return time_in_turns(*ROWS[name](size), rounds)

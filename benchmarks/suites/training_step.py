@@ -1,7 +1,6 @@
 """A whole training step on a Llama shape: forward, backward and update."""
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
@@ -16,6 +15,7 @@ from benchmarks.options import Options
 from benchmarks.outcome import skipped
 from benchmarks.report import Column, Result, Table, progress
 from benchmarks.rows.training_step import ROWS, forward, nothing
+from benchmarks.turns import clock
 from shardwise.doctor.pcie import measure_pcie
 
 FLOOR = "floor"
@@ -82,7 +82,9 @@ def measure(name: str, size: str, steps: int, gpu_memory: int | None) -> Result:
     loop = row.build(model, tokens)
     if on_gpu and gpu_memory:  # only now, when the row has moved what it offloads
         torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(gpu_memory / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction(
+            min(gpu_memory / torch.cuda.mem_get_info()[1], 1.0)
+        )
     time_steps(loop.step, loop.wait, 1)
     until_first_update = clock() - start
     # ZenFlow's first window is unlike the rest, and DeepSpeed's update of it runs in the second.
@@ -111,12 +113,6 @@ def time_steps(
         loss = step()
     wait()
     return (clock() - start) / count, loss.item()
-
-
-def clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def against_floor(
