@@ -50,5 +50,6 @@ JOBS = {
     "1b": Job(2048, 8192, layers=16, heads=32, kv_heads=8),
     "3b": Job(3072, 8192, layers=28, heads=24, kv_heads=8),
     "7b": Job(4096, 11008, layers=32, heads=32, kv_heads=32),
+    "8b": Job(4096, 14336, 32, heads=32, kv_heads=8, vocabulary=128_256, batch=1, sequence=4096),
     "13b": Job(5120, 13824, layers=40, heads=40, kv_heads=40),
 }

@@ -80,6 +80,25 @@ def test_the_rows_that_the_rehearsal_leaves_out_train_on_the_device():
     assert [speed.trouble(name, rows) for name in names] == [None] * len(names)
 
 
+@pytest.mark.gpu
+def test_the_streaming_stage_runs_its_row_on_a_capped_gpu(tmp_path, monkeypatch):
+    caps = []
+
+    def in_this_process(_, __, measure, *arguments):
+        return {"status": "ok", **measure(*arguments)}
+
+    monkeypatch.setattr(speed, "call_in_child", in_this_process)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", caps.append)
+    with (tmp_path / "log").open("w") as log:
+        allowance = Allowance(time.monotonic() + 600, log)
+        *_, last = speed.run_streaming(allowance, Options("tiny", steps=1))
+    assert not last.failures
+    assert caps == [min((24 << 30) / torch.cuda.mem_get_info()[1], 1.0)]
+    (target,), rows = last.details["targets"], last.details["rows"]
+    floor, streamed = (row["step_seconds"] for row in rows.values())
+    assert (target["ratio"], target["verdict"]) == (streamed / (16 * floor), "only for 8b")
+
+
 def test_it_goes_on_past_a_failure_and_saves_as_it_goes(tmp_path):
     def saved():
         return json.loads((tmp_path / "results.json").read_text())["stages"]

@@ -26,7 +26,13 @@ Stage = Callable[[Allowance], Iterator[Outcome]]
 TIME_LIMIT = 480
 # The most seconds of `TIME_LIMIT` that a stage may take. Whichever runs last has all that is
 # left. They allow for cold imports and for Triton's compiler, which later stages are spared.
-STAGE_SECONDS = {"doctor": 120, "finetune": 90, "tests": 80, "speed": TIME_LIMIT}
+STAGE_SECONDS = {
+    "doctor": 120,
+    "finetune": 90,
+    "tests": 80,
+    "speed": TIME_LIMIT,
+    "streaming": TIME_LIMIT,  # needs most of that, and so runs only when it is named
+}
 ROW_SECONDS = 110
 # For Python's own start and exit.
 SPARE_SECONDS = 3
@@ -44,6 +50,7 @@ def main(argv: Sequence[str], started: float) -> int:
         "finetune": partial(finetune.run, size=args.size),
         "tests": partial(tests.run, paths=args.tests),
         "speed": partial(speed.run, names=args.rows, options=options),
+        "streaming": partial(speed.run_streaming, options=options),
     }
     stages = {name: stage for name, stage in stages.items() if name in args.stages}
     results = Results(args.out, machine.describe(), {name: Entry() for name in stages})
@@ -105,7 +112,13 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="for the results and the logs")
     stages = list(STAGE_SECONDS)
-    add("--stages", nargs="+", choices=stages, default=stages, help="default: all")
+    add(
+        "--stages",
+        nargs="+",
+        choices=stages,
+        default=stages[:-1],
+        help="default: all but streaming",
+    )
     add(
         "--time-limit",
         type=positive,

@@ -1,7 +1,9 @@
 """The training step's rows beside the floor and the PCIe limit, for as long as there is time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.gpu_check import targets
@@ -17,10 +19,31 @@ from benchmarks.suites.training_step import FLOOR, run_rows
 LEAST_SECONDS = 15
 OUT_OF_TIME = {"status": "skipped", "reason": "the check's time ran out"}
 # The check fails if it is asked for one of these and does not get to it.
-REQUIRED = {FLOOR, *(target.row for target in targets.TARGETS if target.against in targets.RATIOS)}
+REQUIRED = {
+    FLOOR,
+    targets.STREAMING_TARGET.row,
+    *(target.row for target in targets.TARGETS if target.against in targets.RATIOS),
+}
 
 
-def run(allowance: Allowance, names: Sequence[str], options: Options) -> Iterator[Outcome]:
+def run_streaming(allowance: Allowance, options: Options) -> Iterator[Outcome]:
+    """Block streaming at 8B on a capped GPU. Its floor is not capped."""
+    target = targets.STREAMING_TARGET
+    options = replace(
+        options,
+        size=target.size if options.size == targets.REFERENCE_SIZE else options.size,
+        gpu_memory=targets.STREAMING_GPU_BYTES,
+        time_limit=math.ceil(allowance.seconds_left()),
+    )
+    return run(allowance, [target.row], options, [target])
+
+
+def run(
+    allowance: Allowance,
+    names: Sequence[str],
+    options: Options,
+    goals: Sequence[targets.Target] = targets.TARGETS,
+) -> Iterator[Outcome]:
     def isolate(measure: Callable[..., Result], *arguments: Any) -> Result:
         if (left := allowance.seconds_left()) < LEAST_SECONDS:
             return dict(OUT_OF_TIME)
@@ -32,14 +55,14 @@ def run(allowance: Allowance, names: Sequence[str], options: Options) -> Iterato
 
     for table in run_rows(names, options, isolate):
         if table.name == "training-step":
-            yield judge(table, options.size)
+            yield judge(table, options.size, goals)
 
 
-def judge(table: Table, size: str) -> Outcome:
+def judge(table: Table, size: str, goals: Sequence[targets.Target] = targets.TARGETS) -> Outcome:
     rows, rates = table.rows, table.facts["pcie"]
     failures = [] if rates["status"] == "ok" else [f"the PCIe measurement: {rates['reason']}"]
     failures += [f"{name}: {why}" for name in rows if (why := trouble(name, rows))]
-    judged = targets.verdicts(rows, size)
+    judged = targets.verdicts(rows, size, goals)
     counts = Counter(each["verdict"] for each in judged)
     return Outcome(
         "targets: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()),

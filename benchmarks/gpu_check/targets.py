@@ -1,10 +1,11 @@
-"""The step times that the reference job should reach, and whether it did."""
+"""The step times that the reference jobs should reach, and whether it did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.report import Result, align
 
-REFERENCE_SIZE = "3b"
+REFERENCE_SIZE, STREAMING_SIZE = "3b", "8b"
 FLOOR, LIMIT = "the floor", "the PCIe limit"
 RATIOS = {FLOOR: "times_floor", LIMIT: "times_pcie_limit"}
 
@@ -16,6 +17,7 @@ class Target:
     row: str
     against: str
     at_most: float = 1.0
+    size: str = REFERENCE_SIZE
 
     def ratio(self, rows: dict[str, Result]) -> float | None:
         own, peer = rows.get(self.row, {}), rows.get(self.against, {})
@@ -40,16 +42,22 @@ TARGETS = (
     Target("shardwise-zenflow", "deepspeed-zenflow"),
     Target("shardwise-compact-backward", "torchao-offload"),
     Target("shardwise-apollo", "apollo-peer"),
+    Target("shardwise-streaming", "deepspeed-params-accumulate"),
 )
+#: For block streaming on a GPU that is capped at `STREAMING_GPU_BYTES`.
+STREAMING_TARGET = Target("shardwise-streaming-16", FLOOR, 1.1, STREAMING_SIZE)
+STREAMING_GPU_BYTES = 24 << 30
 
 
-def verdicts(rows: dict[str, Result], size: str) -> list[Result]:
+def verdicts(
+    rows: dict[str, Result], size: str, targets: Sequence[Target] = TARGETS
+) -> list[Result]:
     judged = []
-    for target in TARGETS:
+    for target in targets:
         if (ratio := target.ratio(rows)) is None:
             verdict = "not measured"
-        elif size != REFERENCE_SIZE:
-            verdict = f"only for {REFERENCE_SIZE}"
+        elif size != target.size:
+            verdict = f"only for {target.size}"
         else:
             verdict = "met" if ratio <= target.at_most else "missed"
         judged.append({**vars(target), "ratio": ratio, "verdict": verdict})

@@ -87,6 +87,7 @@ def shardwise_row(
     params: str = "device",
     optimizer_class: Callable[..., Any] = sw.AdamW,
     micro_batches: int = 1,
+    streams_blocks: bool = False,
     **keywords: Any,
 ) -> Row:
     clips = keywords.get("overlap") != "backward"
@@ -95,6 +96,8 @@ def shardwise_row(
         if params != "device":
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
             sw.shard(model, params=params, path=swap_folder(params))
+        if streams_blocks:
+            sw.recompute(model, micro_batch_size=len(tokens) // micro_batches, offload=True)
         optimizer = optimizer_class(
             model.parameters(),
             **ADAMW,
@@ -109,7 +112,8 @@ def shardwise_row(
             optimizer.zero_grad()
 
         wait, accumulate = optimizer.synchronize, optimizer.accumulate
-        return plain_loop(model, tokens, update, wait, micro_batches, accumulate)
+        calls = 1 if streams_blocks else micro_batches
+        return plain_loop(model, tokens, update, wait, calls, accumulate)
 
     return Row(
         build,
@@ -123,6 +127,7 @@ def shardwise_row(
 
 
 accumulating_row = partial(shardwise_row, "cpu", micro_batches=MICRO_BATCHES)
+streaming_row = partial(accumulating_row, params="cpu", overlap="forward", streams_blocks=True)
 zenflow_row = partial(
     shardwise_row, optimizer_class=sw.ZenFlow, update_interval=ZENFLOW_WINDOW, overlap="forward"
 )
@@ -217,6 +222,11 @@ def deepspeed_row(needs_gpu: bool = False, micro_batches: int = 1, **zero: Any) 
     )
 
 
+deepspeed_params_row = partial(
+    deepspeed_row, stage=3, offload_param={"device": "cpu", "pin_memory": True}
+)
+
+
 def deepspeed_loop(zero: dict[str, Any], micro_batches: int, model: Module, tokens: Tensor) -> Loop:
     import deepspeed
 
@@ -289,6 +299,8 @@ ROWS = {
     "shardwise-backward-accumulate": accumulating_row(overlap="backward"),
     "shardwise-grads-accumulate": accumulating_row(overlap="forward", offload_grads=True),
     "shardwise-params-accumulate": accumulating_row(params="cpu", overlap="forward"),
+    "shardwise-streaming": streaming_row(),
+    "shardwise-streaming-16": streaming_row(precision="compact", micro_batches=16),
     **{key: row for name in PAIRS for key, row in low_rank_rows(name).items()},
     "shardwise-zeroflow": Row(zeroflow_loop, clips=False, fp32_state=None, is_adamw=False),
     "shardwise-sam": Row(sam_loop, is_adamw=False),
@@ -311,7 +323,8 @@ ROWS = {
             "overlap_step": True,
         },
     ),
-    "deepspeed-params": deepspeed_row(stage=3, offload_param={"device": "cpu", "pin_memory": True}),
+    "deepspeed-params": deepspeed_params_row(),
+    "deepspeed-params-accumulate": deepspeed_params_row(micro_batches=MICRO_BATCHES),
     "deepspeed-disk": deepspeed_row(
         stage=3,
         sub_group_size=10**8,
@@ -329,6 +342,7 @@ MAIN_ROWS = (
     "shardwise-compact-backward",
     "shardwise-zenflow",
     "shardwise-apollo",
+    "shardwise-streaming",
     "shardwise-device",
     "torch",
     "apollo-peer",
@@ -337,4 +351,5 @@ MAIN_ROWS = (
     "shardwise-forward-accumulate",
     "deepspeed-reflow",
     "deepspeed-offload",
+    "deepspeed-params-accumulate",
 )
