@@ -2,8 +2,10 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +97,17 @@ def test_links(page):
 def test_the_api_page_has_every_public_name():
     text = PAGES["api.md"].read_text()
     assert [name for name in (*sw.__all__, "TrainerMixin") if f"`{name}" not in text] == []
+
+
+def run_script(name, *arguments):
+    sys.argv = [name, *map(str, arguments)]
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_the_block_streaming_example_trains_every_weight(ranks, tmp_path, model_dir):
+    from transformers import AutoModelForCausalLM
+
+    arguments = "--model", model_dir, "--out", tmp_path / "out", "--seq-len=16", "--steps=2"
+    ranks(1, run_script, "block_streaming.py", *arguments)
+    before, after = map(AutoModelForCausalLM.from_pretrained, (model_dir, tmp_path / "out"))
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
