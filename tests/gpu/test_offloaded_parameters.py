@@ -6,12 +6,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise.kernels import cpu, threads
 from shardwise.parallel import downloads
 from support.models import Untied, tokens
-from support.training import SWAP, assert_identical
+from support.training import SWAP, assert_close, assert_identical
 
 pytestmark = pytest.mark.gpu
 
@@ -131,6 +133,46 @@ def update_in_backward(params):
 @pytest.mark.parametrize(("size", "params"), [(1, "disk"), (2, "cpu")])
 def test_updates_start_while_backward_goes_on(gpu_ranks, size, params):
     gpu_ranks(size, update_in_backward, params)
+
+
+def fail_a_backward(model, optimizer):
+    def fail(_):
+        raise ZeroDivisionError
+
+    hook = model.blocks[0].register_forward_hook(
+        lambda *args: args[-1].register_hook(fail) and None
+    )
+    with hook, pytest.raises(ZeroDivisionError):
+        backward(model, 5)
+    optimizer.zero_grad()
+
+
+def compare_unusual_passes(params, replicas):
+    def trained(is_offloaded):
+        mesh = init_device_mesh("cuda", (replicas, dist.get_world_size() // replicas))
+        placement = {"params": params, "path": SWAP if params == "disk" else None}
+        model = sw.shard(Untied("both"), mesh=mesh, **placement if is_offloaded else {})
+        keywords = {"max_grad_norm": 0.1, "overlap": "forward", "offload_grads": True}
+        optimizer = sw.AdamW(model.parameters(), model=model, **keywords)
+        for step in range(2):
+            with torch.inference_mode():
+                model(tokens(step, device="cuda"))
+            fail_a_backward(model, optimizer)
+            for is_last in (False, True):
+                model.set_requires_gradient_sync(is_last)
+                model.set_is_last_backward(is_last)
+                backward(model, step + is_last + dist.get_rank())
+            optimizer.step()
+        return sw.full_state_dict(model, optimizer)
+
+    assert_close(trained(True), trained(False), 1e-5)
+
+
+@pytest.mark.parametrize(("size", "params", "replicas"), [(1, "disk", 1), (2, "cpu", 2)])
+def test_evaluations_failures_and_unreduced_passes_change_nothing(
+    gpu_ranks, size, params, replicas
+):
+    gpu_ranks(size, compare_unusual_passes, params, replicas)
 
 
 WIDTH = 256
