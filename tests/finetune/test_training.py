@@ -14,7 +14,7 @@ from shardwise.finetune.objective import CrossEntropy, LossAndMetrics
 
 @pytest.fixture(autouse=True)
 def loss_in_several_chunks(monkeypatch):
-    monkeypatch.setattr("shardwise.streaming.loss_tiles.TILE_VOCABULARY", 64)
+    monkeypatch.setattr("shardwise.streaming.loss.tiles.TILE_VOCABULARY", 64)
 
 
 def token_stream(folder, documents):

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 import shardwise as sw
 from shardwise.parallel.internals.fsdp import units_of
-from shardwise.streaming import loss_tiles
+from shardwise.streaming.loss import tiles as loss_tiles
 from support import language_model as lm
 from support.libraries import needs
 from support.ranks import Launcher

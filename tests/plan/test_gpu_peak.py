@@ -17,7 +17,7 @@ from shardwise import kernels
 from shardwise.cli import main
 from shardwise.plan import activations
 from shardwise.schedule.state import slices
-from shardwise.streaming import loss_tiles
+from shardwise.streaming.loss import tiles as loss_tiles
 
 # A real GPU's workspaces would dwarf these models: the planner's benchmark is for hardware.
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("machine")]

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import shardwise as sw
-from shardwise.streaming import loss_tiles
 from shardwise.streaming.loss import tile_loss, untile_loss
+from shardwise.streaming.loss import tiles as loss_tiles
 from support.libraries import needs
 
 pytestmark = pytest.mark.filterwarnings("error:.*whole logits")

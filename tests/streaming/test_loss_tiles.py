@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from shardwise.streaming import loss_tiles
-from shardwise.streaming.loss_tiles import LogitsTransform, target_log_probs
+from shardwise.streaming.loss import tiles as loss_tiles
+from shardwise.streaming.loss.tiles import LogitsTransform, target_log_probs
 
 TOKENS, WIDTH, VOCABULARY = 200, 16, 150
 PLAIN = LogitsTransform()

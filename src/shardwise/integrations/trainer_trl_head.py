@@ -14,7 +14,7 @@ from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.internals.modules import forward_hooks_of
 from shardwise.parallel.layout import is_dtensor
 from shardwise.streaming.loss import causal_model_in
-from shardwise.streaming.loss_head import call_with_forward, obstacle_in, shadowing
+from shardwise.streaming.loss.head import call_with_forward, obstacle_in, shadowing
 
 
 def gather_head_for_trl(model: nn.Module) -> None:

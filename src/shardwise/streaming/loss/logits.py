@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from shardwise.parallel.internals import is_in_custom_function
-from shardwise.streaming.loss_head import log_probs_from, vocabulary_size
-from shardwise.streaming.loss_targets import TargetFinder
-from shardwise.streaming.loss_tiles import LogitsTransform, product_dtype
+from shardwise.streaming.loss.head import log_probs_from, vocabulary_size
+from shardwise.streaming.loss.targets import TargetFinder
+from shardwise.streaming.loss.tiles import LogitsTransform, product_dtype
 from shardwise.streaming.nested import map_leaves
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwise.parallel.internals.modules import output_hooks_of
 from shardwise.parallel.layout import is_dtensor
-from shardwise.streaming.loss_tiles import LogitsTransform, target_log_probs
+from shardwise.streaming.loss.tiles import LogitsTransform, target_log_probs
 
 # The packages whose forward hooks do not depend on what a module's output means.
 _HOOKS_FOR_ANY_OUTPUT = ("torch.distributed.fsdp.", "shardwise.")

@@ -1,7 +1,7 @@
 """Run one forward of a transformers causal model with its head put off.
 
 The model's own forward still runs, and so adds its own auxiliary losses. Its head returns a
-placeholder (`loss_logits.py`), whose cross-entropy runs in tiles (`loss_tiles.py`).
+placeholder (`logits.py`), whose cross-entropy runs in tiles (`tiles.py`).
 """
 
 import inspect
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.streaming.loss_head import obstacle_in, shadowing
-from shardwise.streaming.loss_logits import DeferredLogits, HeadCall
-from shardwise.streaming.loss_targets import TargetFinder
+from shardwise.streaming.loss.head import obstacle_in, shadowing
+from shardwise.streaming.loss.logits import DeferredLogits, HeadCall
+from shardwise.streaming.loss.targets import TargetFinder
 
 _IGNORE_INDEX = -100
 _Forward = Callable[..., Any]
@@ -41,7 +41,7 @@ def run_for_log_probs(
     model: Any, forward: _Forward, warn: _Warn, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Run the model's forward without labels, and score them under its logits."""
-    from shardwise.streaming.loss_output import LogProbsOutput
+    from shardwise.streaming.loss.output import LogProbsOutput
 
     labels, targets = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
     ignore_index = kwargs.pop("ignore_index", _IGNORE_INDEX)

@@ -15,7 +15,7 @@ from torch import nn
 
 from shardwise.optim.replay import is_training
 from shardwise.parallel.structure import unwrap
-from shardwise.streaming.loss_forward import run_for_log_probs, run_for_loss
+from shardwise.streaming.loss.forward import run_for_log_probs, run_for_loss
 
 _STATE = "_shardwise_tiled_loss"
 
