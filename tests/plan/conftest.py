@@ -27,6 +27,15 @@ def configs(tmp_path_factory):
             num_key_value_heads=kv_heads,
         )
         config.save_pretrained(home / name)
+    LlamaConfig(
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=128_256,
+        max_position_embeddings=131_072,
+    ).save_pretrained(home / "llama-3.1-8b")
     return home
 
 

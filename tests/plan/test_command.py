@@ -24,8 +24,9 @@ def places(row):
     ("model", "gpu", "host", "expected"),
     [
         ("3b", "80GiB", "64GB", ("device", "exact", "device")),
-        ("7b", "24GB", "128GB", ("device", "exact", "cpu")),
-        ("7b", "24GB", "48GB", ("device", "compact", "cpu")),
+        ("3b", "24GB", "128GB", ("device", "exact", "cpu")),
+        ("7b", "24GB", "128GB", ("cpu", "exact", "cpu")),
+        ("7b", "24GB", "48GB", ("cpu", "compact", "cpu")),
         ("7b", "24GB", "24GB", ("device", "compact", "disk")),
         ("13b", "24GB", "128GB", ("cpu", "compact", "cpu")),
         ("13b", "24GB", "16GB", ("disk", "compact", "disk")),
@@ -109,6 +110,7 @@ def test_zeroflow_needs_little_beside_the_weights_and_sam_takes_twice_the_time(p
 def test_a_row_fits_only_beside_cuda_and_nccl_with_a_tenth_to_spare(plan, gpus, stage, reserve_mib):
     flags = f"--gpus {gpus} --stage {stage} --params device --tier cpu --precision exact"
     flags += " --micro-batch-size 1 --activation-checkpointing --no-offload-grads"
+    flags += " --forward-batch-size 1 --no-offload-activations"
     (roomy,) = plan("3b", "80GB", "128GB", flags)["plans"]
     least = round(roomy["gpu_bytes"] / 0.9 / 2**20) + reserve_mib
     for spare, short_of in ((2, []), (-2, ["GPU"])):
@@ -143,15 +145,15 @@ def test_says_so_when_nothing_fits(command):
 
 
 def rows(output):
-    return re.findall(r"^[* ] \S+ +(?:device|cpu|disk) .*", output, re.MULTILINE)
+    return re.findall(r"^[* ] \S+ +(?:device|cpu|disk)\+? .*", output, re.MULTILINE)
 
 
 def test_leads_with_the_answer_and_a_few_rows(command):
     _, output, _ = command("7b", "--gpu-memory 24GB --host-memory 48GB")
-    assert output.startswith("it fits   with --params device --precision compact --tier cpu")
+    assert output.startswith("it fits   with --params cpu --precision compact --tier cpu")
     best, missed, *others = rows(output)
     assert re.match(r"\* adamw .* yes +(GPU|host) \+", best)
-    assert re.match(r"  adamw +device +exact .* no +host -", missed)
+    assert re.match(r"  adamw +\S+ +exact .* no +host -", missed)
     assert len(others) <= len(OPTIMIZERS) + 1
     _, output, _ = command("7b", "--gpu-memory 24GB --host-memory 48GB --optimizer adamw --all")
     assert len(rows(output)) == 14
@@ -229,6 +231,10 @@ def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
         ("--optimizer zeroflow --offload-grads", "has no gradients"),
         ("--optimizer sam --overlap backward", "cannot take --overlap backward"),
         ("--params cpu --stage 1", "--stage 1 does not go with --params cpu"),
+        ("--offload-activations --no-activation-checkpointing", "does not go with --no-act"),
+        ("--optimizer zeroflow --offload-activations", "keeps no activations"),
+        ("--micro-batch-size 4 --forward-batch-size 2", "exceeds --forward-batch-size 2"),
+        ("--forward-batch-size 9", "exceeds --batch-size 8"),
         ("--tier cpu --host-budget 1GiB", "needs --tier disk"),
         ("--offload-dir absent/absent", "absent is not a folder"),
     ],

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from shardwise import kernels
 from shardwise.cli import main
 from shardwise.plan import activations
 from shardwise.schedule.state import slices
+from shardwise.streaming import tiles
 from shardwise.streaming.loss import tiles as loss_tiles
 
 # A real GPU's workspaces would dwarf these models: the planner's benchmark is for hardware.
@@ -25,6 +27,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("machine")]
 # The type, hidden size, inner size, blocks, heads, key heads, vocabulary and sequence length.
 SHAPES = {
     "long": ("llama", 64, 192, 4, 4, 2, 256, 128),  # mostly activations
+    "deep": ("llama", 64, 192, 8, 4, 2, 256, 128),  # the same, with twice the blocks
     "wide": ("llama", 128, 384, 3, 4, 2, 1024, 16),  # mostly blocks' weights
     "tied": ("llama", 64, 128, 2, 2, 2, 4096, 32),  # mostly one matrix
     "qwen": ("qwen3", 64, 128, 2, 8, 4, 512, 128),  # wide heads, with norms of their own
@@ -56,7 +59,20 @@ ON_ONE_GPU = [
     ("long", "--optimizer zeroflow"),
     ("tied", "--optimizer sam --tier cpu"),
 ]
+STREAMED = "--params cpu --offload-activations --micro-batch-size 1"
+ONE, EIGHT = "--batch-size 1", "--batch-size 8 --forward-batch-size 8"
+# With the tokens in a tile of an MLP or a norm, where there are tiles.
+STREAMING = [
+    ("long", ONE, None),
+    ("deep", f"{ONE} --seq-len 256", None),
+    ("wide", EIGHT, None),
+    ("tied", EIGHT, None),
+    ("tied", f"{ONE} --seq-len 256", 64),
+    ("qwen", f"{ONE} --seq-len 256", 64),
+    ("wide", "--batch-size 4 --forward-batch-size 2 --device-budget 1MiB", None),
+]
 ON_TWO_GPUS = [
+    ("wide", f"{STREAMED} --batch-size 4 --forward-batch-size 2"),
     ("tied", "--stage 0 --tier cpu --offload-grads --batch-size 4 --micro-batch-size 1"),
     ("tied", "--stage 1 --tier cpu"),
     ("wide", f"--stage 3 --tier device {RECOMPUTE}"),
@@ -68,7 +84,7 @@ ON_TWO_GPUS = [
 def folder(tmp_path_factory):
     """A model of each shape, and examples so short that every row has several."""
     home = tmp_path_factory.mktemp("shapes")
-    (home / "data.jsonl").write_text('{"text": "a b c d a b c"}\n' * 200)
+    (home / "data.jsonl").write_text('{"text": "a b c d a b c"}\n' * 400)
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(".abcd")}, "."))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     for name, (kind, hidden, inner, blocks, heads, key_heads, vocabulary, _) in SHAPES.items():
@@ -88,7 +104,7 @@ def folder(tmp_path_factory):
     return home
 
 
-def planned_and_peak(folder, scratch, shape, flags, scaled=True):
+def planned_and_peak(folder, scratch, shape, flags, scaled=True, tile_tokens=None):
     """If `scaled`, chunks shrink with the model, so that it has many, as a real one does."""
     arguments = [
         *("finetune", f"--model={folder}/{shape}", f"--data={folder}/data.jsonl"),
@@ -98,9 +114,12 @@ def planned_and_peak(folder, scratch, shape, flags, scaled=True):
     ]
     # The planner counts the most offloaded gradients that can wait, which takes a slow link.
     changes = [(simulated_gpu.machine, "lag", 60 if "--offload-grads" in flags else 0)]
+    # The simulator's attention allocates nothing inside its operator.
+    changes += [(activations, "attention_workspace", lambda _: 0)]
+    if tile_tokens:
+        changes += [(tiles, "TILE_ELEMENTS", tile_tokens * SHAPES[shape][1])]
     if scaled:
         changes += [(slices, "CHUNK_BYTES", 256 << 10)]
-        changes += [(activations, "LOSS_CHUNK_LOGITS", 1 << 15)]
         changes += [(loss_tiles, "TILE_TOKENS", 128), (loss_tiles, "TILE_VOCABULARY", 256)]
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
@@ -126,6 +145,36 @@ def measure(folder, tmp_path, monkeypatch):
 def test_one_gpu(measure, shape, flags):
     planned, peak = measure(shape, flags)
     assert planned == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(("shape", "flags", "tile_tokens"), STREAMING)
+def test_block_streaming(measure, shape, flags, tile_tokens):
+    planned, peak = measure(shape, f"{STREAMED} {flags}", tile_tokens=tile_tokens)
+    assert planned == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ("tied", "--batch-size 2 --forward-batch-size 2"),
+        ("wide", "--batch-size 2 --forward-batch-size 1 --device-budget 1MiB"),
+    ],
+)
+def test_the_planned_traffic_is_what_a_step_moves(measure, folder, machine, capsys, shape, flags):
+    flags = f"{STREAMED} --tier cpu --precision exact {flags}"
+
+    def moved_in(steps):
+        machine.counters.clear()
+        measure(shape, f"{flags} --steps {steps}")
+        return np.array([machine.counters[f"{way} pinned"] for way in ("up", "down")])
+
+    one_step = moved_in(2) - moved_in(1)
+    capsys.readouterr()
+    flags += f" --seq-len {SHAPES[shape][-1]} --optimizer adamw --gpus 1 --json"
+    assert main(["plan", f"--model={folder}/{shape}", *flags.split()]) == 0
+    row = json.loads(capsys.readouterr().out)["recommended"]
+    planned = [row["upload_bytes_per_step"], row["download_bytes_per_step"]]
+    assert planned == pytest.approx(one_step, rel=0.02)
 
 
 @pytest.mark.parametrize(("shape", "flags"), ON_TWO_GPUS)

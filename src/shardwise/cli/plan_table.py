@@ -2,6 +2,7 @@
 
 import textwrap
 
+from shardwise.plan.fit import HOST_SHARE
 from shardwise.plan.report import (
     COMPACT_NOTE,
     Report,
@@ -9,9 +10,10 @@ from shardwise.plan.report import (
     format_machine,
     format_needs,
 )
-from shardwise.plan.request import Precision
+from shardwise.plan.request import Precision, Tier
 from shardwise.plan.reserve import TENSOR_SHARE, reserved_gpu_bytes
-from shardwise.plan.search import HOST_SHARE, Plan
+from shardwise.plan.search import Plan
+from shardwise.plan.timing import FSDP_SLOWDOWN, OVERHEAD_TOKENS
 from shardwise.storage.sizes import format_bytes
 
 _WIDTH = 80
@@ -32,6 +34,7 @@ def render(report: Report, show_all: bool) -> str:
     )
     sections = [
         _answer(report),
+        [*(_step(report) if report.best else ()), _longest(report)],
         [_note("model", summary), _note("machine", format_machine(work.machine)), _usable(report)],
         _table(plans, report.best),
         _footnotes(plans, report),
@@ -61,6 +64,40 @@ def _answer(report: Report) -> list[str]:
     return [*lines, "", _wrap_command(report.command(plan))]
 
 
+def _step(report: Report) -> list[str]:
+    plan, floor = report.closest, report.floor_seconds
+    time, traffic = plan.time, report.traffic(plan)
+    moves = {
+        "up": traffic.up,
+        "down": traffic.down,
+        "between ranks": traffic.between_ranks,
+    }
+    moved = ", ".join(f"{format_bytes(nbytes)} {way}" for way, nbytes in moves.items() if nbytes)
+    return [
+        _note(
+            "step",
+            f"about {plan.step_seconds:.3g} s, or {plan.step_seconds / floor:.2f}x the floor of "
+            f"{floor:.3g} s (forward and backward with checkpointing and everything resident)",
+        ),
+        _note(
+            "of that",
+            f"{time.compute:.3g} s to compute {time.flops / 1e12:,.1f} TFLOP, "
+            + (f"{time.transfer_wait:.3g} s to wait for transfers ({moved}), " if moved else "")
+            + f"and {time.update_wait:.3g} s to wait for an update that takes {time.update:.3g} s",
+        ),
+    ]
+
+
+def _longest(report: Report) -> str:
+    longest, request = report.longest_seq_len, report.work.request
+    terms = f"with {request.optimizer} and --batch-size {request.batch_size}"
+    terms += "" if report.longest_uses_disk else ", without a disk"
+    limit = ", the model's limit," if longest == report.context_length else ""
+    return _note(
+        "longest", f"{f'--seq-len {longest}{limit}' if longest else 'no length'} fits {terms}"
+    )
+
+
 def _usable(report: Report) -> str:
     machine, rule = report.work.machine, f"{HOST_SHARE:.0%} of the host's memory"
     if machine.has_gpu:
@@ -86,12 +123,14 @@ def _cells(plan: Plan, is_best: bool) -> tuple[str, ...]:
     sizes = (memory.gpu, memory.host, memory.disk, plan.disk_writes)
     fullest = max(plan.load, key=plan.load.__getitem__)
     margin = plan.margins[fullest] / _GIB
+    keeps_blocks = bool(placement.device_budget) and placement.params is not Tier.DEVICE
+    keeps_state = bool(placement.host_budget or (placement.device_budget and not keeps_blocks))
     return (
         "*" if is_best else " ",
         plan.optimizer,
-        placement.params,
+        placement.params + "+" * keeps_blocks,
         placement.precision,
-        placement.tier + ("+" if placement.device_budget or placement.host_budget else ""),
+        placement.tier + "+" * keeps_state,
         *(_figure(nbytes / _GIB) for nbytes in sizes),
         _figure(plan.step_seconds),
         "yes" if plan.fits else "no",
@@ -107,14 +146,21 @@ def _footnotes(plans: list[Plan], report: Report) -> list[str]:
     rates, machine = report.rates, report.work.machine
     reading = (
         "params is where weights and gradients are stored, and tier is where optimizer state is "
-        "stored; + means that part of the state stays on a faster tier. GPU is the peak memory of "
+        "stored; + means that part of them stays on a faster tier. GPU is the peak memory of "
         "each GPU, and write is what each step writes to disk, which wears an SSD. margin is the "
         "usable memory that is left over (+) or missing (-) in the fullest place."
     )
-    link = f"{rates.link / 1e9:g} GB/s over PCIe, " if machine.has_gpu else ""
+    speeds = {
+        "over PCIe": rates.link if machine.has_gpu else None,
+        "in GPU memory": rates.device_memory if machine.has_gpu else None,
+        "in host memory": rates.host_memory,
+        "to disk": rates.disk,
+    }
+    listed = "".join(f"{rate / 1e9:g} GB/s {where}, " for where, rate in speeds.items() if rate)
     assumed = (
-        f"{rates.flops / 1e12:g} TFLOP/s, {link}{rates.disk / 1e9:g} GB/s to disk: step times are "
-        "estimated from these speeds"
+        f"{rates.flops / 1e12:g} TFLOP/s, {listed}{FSDP_SLOWDOWN - 1:.0%} more compute at stages 2 "
+        f"and 3, and {OVERHEAD_TOKENS[machine.has_gpu]} tokens more for each micro-batch: step "
+        "times are estimated from these"
     )
     if machine.disk_bytes is None and any(plan.placement.uses_disk for plan in plans):
         is_given = report.work.request.offload_dir is not None

@@ -21,7 +21,7 @@ def choose_plan(work: Workload, dtype: Dtype) -> Plan:
         MemoryError: No placement has room for the weights, gradients and optimizer state alone.
     """
     if isinstance(work.request, Options):
-        work = replace(work, has_mask=work.request.packing is Packing.ISOLATED)
+        work = replace(work, is_packed=work.request.packing is Packing.ISOLATED)
     plans = candidate_plans(work, assumed_rates(work.machine, dtype))
     has_disk = work.request.offload_dir is not None
     allowed = [plan for plan in plans if has_disk or not plan.placement.uses_disk]

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 from shardwise.parallel.structure import find_blocks
 from shardwise.plan.request import Precision, Request
 from shardwise.plan.state import StateBytes, measure_state
+from shardwise.streaming.attention import needs_dense_mask
+from shardwise.streaming.tiles import token_wise_modules
 
 _FLOAT32 = 4
 
@@ -19,7 +21,9 @@ class Footprint:
 
     weights: int
     root: int  # the weights outside the blocks
-    block: int  # the weights of the largest block
+    blocks: tuple[int, ...]  # the weights of each block
+    block: int  # those of the largest
+    mlp: int  # the weights of a block's MLP; 0 if it has none that can run in tiles
     embedding: int  # the input embedding's weights; the head is taken to be as large
     largest: int  # the largest single weight
     block_matrix: int  # the largest weight within a block
@@ -28,6 +32,8 @@ class Footprint:
 
     # Activation bytes per token.
     hidden: int  # the hidden state between two blocks
+    queries: int  # attention's output takes as many
+    keys: int  # the values take as many
     norm_activations: int  # what a norm layer saves for backward
     block_activations: int  # what a block saves for backward
     mlp_activations: int  # the MLP's part of `block_activations`, which backward frees first
@@ -42,6 +48,8 @@ class Footprint:
     vocabulary: int
     width: int
     can_checkpoint: bool
+    normalizes_heads: bool  # the queries and keys have norms of their own
+    needs_dense_mask: bool  # to keep packed examples apart
 
 
 def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprint:
@@ -74,13 +82,17 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
     return Footprint(
         weights=weights,
         root=max(weights - sum(block_sizes), 0),
+        blocks=tuple(block_sizes),
         block=max(block_sizes, default=0),
+        mlp=max(map(_mlp_bytes, blocks), default=0),
         embedding=embedding.nbytes,
         largest=max(parameter.nbytes for parameter in meta_model.parameters()),
         block_matrix=max((p.nbytes for block in blocks for p in block.parameters()), default=0),
         tied=tied,
         state={precision: measure_state(meta_model, request, precision) for precision in Precision},
         hidden=width * itemsize,
+        queries=queries * itemsize,
+        keys=keys * itemsize,
         norm_activations=width * (_FLOAT32 + 2 * itemsize),
         block_activations=norms + (2 * (queries + keys) + 4 * inner) * itemsize,
         # A single head is repeated by a view.
@@ -94,8 +106,17 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
         block_count=len(blocks),
         vocabulary=embedding.shape[0],
         width=width,
-        can_checkpoint=meta_model.supports_gradient_checkpointing,
+        can_checkpoint=bool(blocks),
+        normalizes_heads=of_heads > 0,
+        needs_dense_mask=needs_dense_mask(meta_model),
     )
+
+
+def _mlp_bytes(block: nn.Module) -> int:
+    """Return the weight bytes of the largest part of `block` that may run in tiles, but no norm."""
+    parts = token_wise_modules(block, set())
+    mlps = (part for part in parts if any(param.ndim > 1 for param in part.parameters()))
+    return max(map(_weight_bytes, mlps), default=0)
 
 
 def _norm_values(block: nn.Module, width: int, queries: int, keys: int) -> tuple[int, int]:

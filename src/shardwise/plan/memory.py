@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardwise.plan.activations import LOSS_CHUNK_LOGITS as LOSS_CHUNK_LOGITS
+from shardwise.plan import activations
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Tier
 from shardwise.plan.tiers import (
@@ -65,6 +65,7 @@ def held_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
     # Gradients on the device come and go with the activations.
     held[Tier.DEVICE] += transient_bytes(work, placement) - gradients[Tier.DEVICE]
     held[Tier.DEVICE] += ring_bytes(work, placement)
+    held[Tier.CPU] += activations.offloaded(work, placement)
     if placement.params is not Tier.DEVICE:
         held[Tier.CPU] += step_scratch(work, placement)
     return held

@@ -16,15 +16,15 @@ class Workload:
     footprint: Footprint
     machine: Machine
     seq_len: int
-    has_mask: bool = True  # whether an attention mask isolates packed examples
+    is_packed: bool = True  # whether a row may hold several examples, which are kept apart
 
     @property
     def rank_batch_size(self) -> int:
         return math.ceil(self.request.batch_size / self.machine.ranks)
 
-    def accumulation_steps(self, micro_batch_size: int) -> int:
-        """Return how many micro-batches each rank runs in one optimizer step."""
-        return math.ceil(self.rank_batch_size / micro_batch_size)
+    def accumulation_steps(self, batch_size: int) -> int:
+        """Return how many batches of `batch_size` each rank runs in one optimizer step."""
+        return math.ceil(self.rank_batch_size / batch_size)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import shlex
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,8 +14,22 @@ from shardwise.plan.footprint import measure_footprint
 from shardwise.plan.machine import Machine
 from shardwise.plan.placement import Workload
 from shardwise.plan.request import DEFAULT_SEQ_LEN, Dtype, Request, flag_of
-from shardwise.plan.search import Plan, candidate_plans, choose_dtype, preference, recommend
-from shardwise.plan.timing import Rates, assumed_rates
+from shardwise.plan.search import (
+    Plan,
+    candidate_plans,
+    choose_dtype,
+    longest_sequence,
+    preference,
+    recommend,
+)
+from shardwise.plan.timing import (
+    FSDP_SLOWDOWN,
+    OVERHEAD_TOKENS,
+    Rates,
+    assumed_rates,
+    floor_seconds,
+)
+from shardwise.plan.traffic import Traffic, step_traffic
 from shardwise.storage.sizes import format_bytes
 
 COMPACT_NOTE = (
@@ -31,12 +46,34 @@ class Report:
     """The plans for each optimizer, and the recommended one."""
 
     model: str
-    work: Workload  # the first optimizer's workload
+    works: dict[str, Workload]  # by optimizer
     dtype: Dtype
     rates: Rates
     plans: list[Plan]
     left_out: dict[str, str]  # why each optimizer that has no plans has none
     notes: list[str]  # what building the optimizers warned of
+    context_length: int | None  # the model's limit on a sequence
+
+    @property
+    def work(self) -> Workload:
+        """The first optimizer's workload."""
+        return next(iter(self.works.values()))
+
+    @property
+    def floor_seconds(self) -> float:
+        return floor_seconds(self.work, self.rates)
+
+    @property
+    def longest_uses_disk(self) -> bool:
+        """Whether `longest_seq_len` counts the plans that use a disk."""
+        return self.work.request.offload_dir is not None or self.closest.placement.uses_disk
+
+    @cached_property
+    def longest_seq_len(self) -> int:
+        """The longest sequence for which a plan of the first optimizer fits, or 0."""
+        limit, on_disk = self.context_length, self.longest_uses_disk
+        longest = longest_sequence(self.work, limit, on_disk=on_disk)
+        return max(longest, self.work.seq_len if self.best else 0)
 
     @property
     def closest(self) -> Plan:
@@ -60,6 +97,9 @@ class Report:
             *[plan for plan in worse if plan.fits][:_RUNNERS_UP],
             *(recommend(self._plans_of(name), request) for name in others),
         ]
+
+    def traffic(self, plan: Plan) -> Traffic:
+        return step_traffic(self.works[plan.optimizer], plan.placement)
 
     def _plans_of(self, optimizer: str) -> list[Plan]:
         return [plan for plan in self.plans if plan.optimizer == optimizer]
@@ -95,12 +135,22 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         def describe(plan: Plan) -> dict[str, Any]:
+            traffic = self.traffic(plan)
             return {
                 "optimizer": plan.optimizer,
                 **asdict(plan.placement),
                 **{f"{place}_bytes": nbytes for place, nbytes in asdict(plan.memory).items()},
                 "disk_write_bytes_per_step": plan.disk_writes,
                 "step_seconds": plan.step_seconds,
+                "step_over_floor": plan.step_seconds / self.floor_seconds,
+                "flops_per_step": plan.time.flops,
+                "upload_bytes_per_step": traffic.up,
+                "download_bytes_per_step": traffic.down,
+                "collective_bytes_per_step": traffic.between_ranks,
+                "compute_seconds": plan.time.compute,
+                "transfer_wait_seconds": plan.time.transfer_wait,
+                "update_seconds": plan.time.update,
+                "update_wait_seconds": plan.time.update_wait,
                 "fits": plan.fits,
                 "short_of": plan.short_of,
                 "usable_bytes": {place.lower(): n for place, n in plan.usable.items()},
@@ -114,8 +164,14 @@ class Report:
             "dtype": self.dtype,
             "batch_size": self.work.request.batch_size,
             "seq_len": self.work.seq_len,
+            "longest_seq_len": self.longest_seq_len,
+            "floor_seconds": self.floor_seconds,
             "machine": asdict(self.work.machine),
             "assumed_rates": asdict(self.rates),
+            "assumed_overheads": {
+                "fsdp_slowdown": FSDP_SLOWDOWN,
+                "tokens_per_micro_batch": OVERHEAD_TOKENS[self.work.machine.has_gpu],
+            },
             "plans": [describe(plan) for plan in self.plans],
             "recommended": describe(self.best) if self.best else None,
             "left_out": self.left_out,
@@ -138,20 +194,20 @@ def make_report(
     dtype = choose_dtype(machine, request)
     meta_model = architecture.meta_model(dtype)
     rates = replace(assumed_rates(machine, dtype), **given_rates)
-    works, left_out = [], {}
+    works, left_out = {}, {}
     notes: list[str] = []
     for name in optimizers:
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 own = replace(request, optimizer=name)
-                works.append(Workload(own, measure_footprint(meta_model, own), machine, seq_len))
+                works[name] = Workload(own, measure_footprint(meta_model, own), machine, seq_len)
             except ValueError as error:
                 if name == request.optimizer:
                     raise
                 left_out[name] = str(error)
         notes += dict.fromkeys(f"{name}: {each.message}" for each in caught)
-    plans = [plan for work in works for plan in candidate_plans(work, rates)]
-    return Report(model, works[0], dtype, rates, plans, left_out, notes)
+    plans = [plan for work in works.values() for plan in candidate_plans(work, rates)]
+    return Report(model, works, dtype, rates, plans, left_out, notes, architecture.context_length)
 
 
 def format_machine(machine: Machine) -> str:

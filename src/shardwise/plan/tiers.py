@@ -1,6 +1,8 @@
 """Count the bytes of weights, gradients and optimizer state that a rank keeps on each tier."""
 
+from bisect import bisect_right
 from collections import Counter
+from itertools import accumulate
 
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Overlap, Tier
@@ -13,21 +15,37 @@ def shard_bytes(work: Workload, placement: Placement) -> int:
     return work.footprint.weights // (work.machine.ranks if placement.stage in (2, 3) else 1)
 
 
+def resident_blocks(work: Workload, placement: Placement) -> int:
+    """Return how many blocks of an offloaded model the device budget keeps on the device."""
+    if placement.params is Tier.DEVICE or not placement.device_budget:
+        return 0
+    # `shard` counts each block's shard and its gradient.
+    room = placement.device_budget * work.machine.ranks // 2
+    return bisect_right(list(accumulate(work.footprint.blocks)), room)
+
+
+def resident_share(work: Workload, placement: Placement) -> float:
+    """Return the share of the parameters that stay on the device, and are updated there."""
+    if placement.params is Tier.DEVICE:
+        return 1.0
+    return sum(work.footprint.blocks[: resident_blocks(work, placement)]) / work.footprint.weights
+
+
 def weight_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
-    held = Counter({placement.params: shard_bytes(work, placement)})
+    held = _split(work, placement, shard_bytes(work, placement), placement.params)
     if placement.stage == 2:
         held[Tier.DEVICE] += work.footprint.weights
     return held
 
 
 def gradient_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
-    tier = Tier.CPU if placement.offload_grads else placement.params
     held = shard_bytes(work, placement) * work.request.algorithm.traits.uses_gradients
     if is_layerwise(work, placement):
         held = min(held, work.footprint.largest // work.machine.ranks)
-    if placement.offload_grads and work.request.algorithm.traits.wraps_optimizer:
-        held *= 2  # Each of SAM's passes accumulates its own gradients.
-    return Counter({tier: held})
+    if not placement.offload_grads:
+        return _split(work, placement, held, placement.params)
+    # Each of SAM's passes accumulates its own gradients.
+    return Counter({Tier.CPU: held * (2 if work.request.algorithm.traits.wraps_optimizer else 1)})
 
 
 def is_layerwise(work: Workload, placement: Placement) -> bool:
@@ -37,43 +55,66 @@ def is_layerwise(work: Workload, placement: Placement) -> bool:
         and placement.params is placement.tier is Tier.DEVICE
         and not placement.offload_grads
         and placement.stage not in (0, 1)
-        and work.accumulation_steps(placement.micro_batch_size) == 1
+        and work.accumulation_steps(placement.forward_batch_size) == 1
     )
 
 
 def state_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
     """Return the bytes of one rank's optimizer state on each tier."""
     state, ranks = work.footprint.state[placement.precision], _state_ranks(work, placement)
-    held, param_tier = stored_bytes(work, placement), _tier_of_parameters(placement)
-    held[param_tier] += state.resident // ranks
-    held[Tier.CPU if placement.offload_grads else param_tier] += state.with_gradients // ranks
+    held = stored_bytes(work, placement)
+    held.update(_split(work, placement, state.resident // ranks, Tier.CPU))
+    if placement.offload_grads:
+        held[Tier.CPU] += state.with_gradients // ranks
+    else:
+        held.update(_split(work, placement, state.with_gradients // ranks, Tier.CPU))
     return held
 
 
 def stored_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
     """Return the part of `state_bytes` that `--tier` and the budgets place, on each tier."""
     left = work.footprint.state[placement.precision].stored // _state_ranks(work, placement)
+    if placement.tier is Tier.DEVICE:
+        return _split(work, placement, left, Tier.CPU)
+    device_budget = placement.device_budget if placement.params is Tier.DEVICE else 0
     held: Counter[Tier] = Counter()
-    for tier, budget in ((Tier.DEVICE, placement.device_budget), (Tier.CPU, placement.host_budget)):
+    for tier, budget in ((Tier.DEVICE, device_budget), (Tier.CPU, placement.host_budget)):
         held[tier] = min(budget, left)
         left -= held[tier]
-    held[_tier_of_parameters(placement) if placement.tier is Tier.DEVICE else placement.tier] += (
-        left
-    )
+    held[placement.tier] += left
     return held
+
+
+def moved_state_bytes(work: Workload, placement: Placement) -> int:
+    """Return the bytes of state off the device that an average step reads, and writes back."""
+    state, stored = state_bytes(work, placement), stored_bytes(work, placement)
+    spared = 1 - work.footprint.state[placement.precision].moved_share
+    unmoved = round(spared * (stored[Tier.CPU] + stored[Tier.DISK]))
+    return state[Tier.CPU] + state[Tier.DISK] - unmoved
+
+
+def streamed_share(work: Workload, placement: Placement) -> float:
+    """Return the share of the state off the device that is streamed through a GPU's update."""
+    is_streamed = work.machine.has_gpu and (
+        placement.params is Tier.DEVICE or placement.tier is not Tier.DEVICE
+    )
+    return resident_share(work, placement) if is_streamed else 0.0
 
 
 def _state_ranks(work: Workload, placement: Placement) -> int:
     return work.machine.ranks if placement.stage else 1
 
 
-def _tier_of_parameters(placement: Placement) -> Tier:
-    return Tier.DEVICE if placement.params is Tier.DEVICE else Tier.CPU
+def _split(work: Workload, placement: Placement, nbytes: int, other: Tier) -> Counter[Tier]:
+    """Put the resident parameters' share of `nbytes` on the device, and the rest on `other`."""
+    held = Counter({Tier.DEVICE: round(nbytes * resident_share(work, placement))})
+    held[other] += nbytes - held[Tier.DEVICE]
+    return held
 
 
 def ring_bytes(work: Workload, placement: Placement) -> int:
     """Return the GPU bytes of the ring buffers that offloaded state and gradients pass through."""
-    if placement.params is not Tier.DEVICE or not work.machine.has_gpu:
+    if not (share := streamed_share(work, placement)):
         return 0
     stored, ranks = stored_bytes(work, placement), _state_ranks(work, placement)
     gradients = work.footprint.weights // ranks if placement.offload_grads else 0
@@ -86,7 +127,9 @@ def ring_bytes(work: Workload, placement: Placement) -> int:
     staying = 0 if gradients else stored[Tier.DEVICE]
     on_disk = stored[Tier.DISK] / max(stored.total(), 1)
     return sum(
-        min(max(nbytes // ranks - staying, 0) + round(padding * on_disk) + gradients, most)
+        min(
+            round(share * (max(nbytes // ranks - staying, 0) + padding * on_disk)) + gradients, most
+        )
         for nbytes, padding in work.footprint.state[placement.precision].streams
     )
 

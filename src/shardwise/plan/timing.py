@@ -1,11 +1,22 @@
-"""Estimate a step's time from assumed hardware speeds. It only serves to rank placements."""
+"""Estimate a step's time from its FLOPs and its traffic, at assumed hardware speeds."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from shardwise.plan import traffic
 from shardwise.plan.machine import Machine
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Tier
-from shardwise.plan.tiers import disk_writes, shard_bytes, state_bytes, stored_bytes
+from shardwise.plan.tiers import (
+    disk_writes,
+    moved_state_bytes,
+    resident_share,
+    shard_bytes,
+    state_bytes,
+    streamed_share,
+    weight_bytes,
+)
 
 
 @dataclass(frozen=True)
@@ -25,9 +36,26 @@ _SMALL_GPU = Rates(flops=100e12, link=15e9, device_memory=0.7e12)
 _GPU_FLOAT32_SLOWDOWN = 8
 _CPU_THREAD_FLOPS = {"float32": 30e9, "native": 100e9, "emulated": 1.5e9}
 _CPU_INTERCONNECT = 2e9
-_FSDP_SLOWDOWN = 1.05  # for its hooks and copies
+FSDP_SLOWDOWN = 1.05  # for its hooks and copies
 # A micro-batch's fixed cost, in tokens, with a GPU (True) and without. It makes small ones slow.
-_PASS_OVERHEAD_TOKENS = {True: 256, False: 32}
+OVERHEAD_TOKENS = {True: 256, False: 32}
+# A larger micro-batch costs memory and gains little speed.
+_MICRO_BATCH_TOKENS = {True: 8192, False: 1024}
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The estimated seconds of a step, and the FLOPs of one rank that they come from."""
+
+    flops: int
+    compute: float  # forward and backward
+    transfer_wait: float  # for the transfers that no compute hides
+    update: float  # the whole of it
+    update_wait: float  # for the part of it that no compute hides
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.transfer_wait + self.update_wait
 
 
 def assumed_rates(machine: Machine, dtype: Dtype) -> Rates:
@@ -39,47 +67,123 @@ def assumed_rates(machine: Machine, dtype: Dtype) -> Rates:
     return Rates(_CPU_THREAD_FLOPS[kind] * machine.threads, _CPU_INTERCONNECT, Rates.host_memory)
 
 
-def step_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
-    sizes, machine = work.footprint, work.machine
-    passes = work.accumulation_steps(placement.micro_batch_size)
-    tokens = work.rank_batch_size * work.seq_len / passes + _PASS_OVERHEAD_TOKENS[machine.has_gpu]
-    attention = sizes.block_count * sizes.width * work.seq_len
-    forward = 2 * (sizes.multiplied_count + attention) * tokens / rates.flops
-    compute = forward
-    if work.request.algorithm.traits.uses_gradients:
-        compute *= 4 if placement.activation_checkpointing else 3
-    compute *= _FSDP_SLOWDOWN if placement.stage in (2, 3) else 1
-
-    # Bytes transferred per micro-batch, and once per step. Half of that overlaps with compute.
-    from_others = sizes.weights * (machine.ranks - 1) / machine.ranks
-    in_pass = from_others * {2: 2, 3: 3}.get(placement.stage or 0, 0)
-    in_step = from_others * {0: 2, 1: 3}.get(placement.stage or 0, 0)
-    shard = shard_bytes(work, placement)
-    if placement.params is not Tier.DEVICE:
-        in_pass += 3 * shard
-    elif placement.offload_grads:
-        in_pass += shard
-    passes *= sizes.state[placement.precision].passes
-    if not work.request.algorithm.traits.uses_gradients:
-        in_pass, in_step = in_pass / 3, from_others if placement.stage == 1 else 0
-    transfer = (passes * in_pass + in_step) / rates.link
-
-    hidden = {Overlap.NONE: 0, Overlap.FORWARD: forward, Overlap.BACKWARD: compute}
-    update = max(_update_seconds(work, placement, rates) - hidden[placement.overlap], 0)
-    return max(passes * compute + transfer / 2, transfer) + update
+def largest_micro_batch(work: Workload) -> int:
+    """Return the most sequences that are worth running at one time."""
+    tokens = _MICRO_BATCH_TOKENS[work.machine.has_gpu]
+    return min(max(tokens // work.seq_len, 1), work.rank_batch_size)
 
 
-def _update_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
-    """Return the update's seconds. Compute, PCIe and disk overlap, so the slowest decides."""
-    state, shard = state_bytes(work, placement), shard_bytes(work, placement)
-    stored = stored_bytes(work, placement)
-    moved = state[Tier.CPU] + state[Tier.DISK]
-    spared = 1 - work.footprint.state[placement.precision].moved_share
-    moved -= round(spared * (stored[Tier.CPU] + stored[Tier.DISK]))
+def floor_seconds(work: Workload, rates: Rates) -> float:
+    """Return the seconds of forward and backward with checkpointing and everything resident."""
+    return traffic.floor_flops(work) * _tokens(work, largest_micro_batch(work)) / rates.flops
+
+
+def least_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
+    """Return a quick lower bound on a step's seconds, for any size of call and any budgets."""
+    flops = traffic.step_flops(work, placement) * _slowdown(placement)
+    return flops * _tokens(work, placement.micro_batch_size) / rates.flops
+
+
+def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
+    forward = traffic.forward_phases(work, placement)
+    backward = traffic.backward_phases(work, placement)
+    calls, rows = traffic.model_calls(work, placement), placement.forward_batch_size
+    calls_in_pass = work.accumulation_steps(rows)
+    tokens = _tokens(work, placement.micro_batch_size, rows) / calls_in_pass
+    seconds_per_flop = tokens / rates.flops * _slowdown(placement)
+    flops = traffic.step_flops(work, placement)
+    compute = calls_in_pass * flops * seconds_per_flop
+    forward_seconds, backward_seconds = (
+        _pass_seconds(work, placement, rates, phases, seconds_per_flop)
+        for phases in (forward, backward)
+    )
+    passes = calls * (forward_seconds + backward_seconds)
+    passes += traffic.earlier_gradients(work, placement) / rates.link
+    # Half of the collectives and of the offloaded gradients is taken to overlap with compute.
+    others = traffic.between_ranks(work, placement)
+    others += calls * shard_bytes(work, placement) if placement.offload_grads else 0
+    passes = max(passes + others / rates.link / 2, others / rates.link)
+
+    beside, hidden, first = [], 0.0, 0.0
+    if placement.overlap is Overlap.BACKWARD:
+        beside, hidden = [*forward, *backward], forward_seconds + backward_seconds
+    elif placement.overlap is Overlap.FORWARD:
+        beside, hidden, first = forward, forward_seconds, _share_before_forward(work, placement)
+    update, crowded = _update_seconds(work, placement, rates, beside)
+    return StepTime(
+        flops=flops * work.rank_batch_size * work.seq_len,
+        compute=compute,
+        transfer_wait=max(passes - compute, 0),
+        update=update,
+        update_wait=min(max(crowded - hidden, first * update), update),
+    )
+
+
+def _pass_seconds(
+    work: Workload,
+    placement: Placement,
+    rates: Rates,
+    phases: Sequence[traffic.Phase],
+    seconds_per_flop: float,
+) -> float:
+    """Return the seconds of a forward or a backward, with its waits for weights and inputs."""
+    if work.machine.has_gpu and placement.params is not Tier.DISK:
+        return sum(
+            max(flops * seconds_per_flop, max(up, down) / rates.link) for flops, up, down in phases
+        )
+    # A CPU makes its own copies. Files are not pinned, so no overlap is counted on for them.
+    in_turn = sum(flops * seconds_per_flop + (up + down) / rates.link for flops, up, down in phases)
+    return max(in_turn, _reading_seconds(work, placement, rates) if phases else 0)
+
+
+def _reading_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
+    """Return the seconds to read the weights that are in files, if none is in the page cache."""
+    return weight_bytes(work, placement)[Tier.DISK] * work.machine.ranks_on_host / rates.disk
+
+
+def _slowdown(placement: Placement) -> float:
+    return FSDP_SLOWDOWN if placement.stage in (2, 3) else 1
+
+
+def _tokens(work: Workload, micro_batch_size: int, forward_batch_size: int | None = None) -> int:
+    """Return a rank's tokens in one pass over its batch, with each micro-batch's fixed cost."""
+    size = forward_batch_size or micro_batch_size
+    calls, rest = divmod(work.rank_batch_size, size)
+    count = calls * math.ceil(size / micro_batch_size) + math.ceil(rest / micro_batch_size)
+    return work.rank_batch_size * work.seq_len + count * OVERHEAD_TOKENS[work.machine.has_gpu]
+
+
+def _share_before_forward(work: Workload, placement: Placement) -> float:
+    """Return the share of the parameters whose update the first block must wait for."""
+    sizes = work.footprint
+    is_head_last = placement.params is not Tier.DEVICE and not sizes.tied
+    return (sizes.root - sizes.embedding * is_head_last + sizes.block) / sizes.weights
+
+
+def _update_seconds(
+    work: Workload, placement: Placement, rates: Rates, beside: Sequence[traffic.Phase]
+) -> tuple[float, float]:
+    """Return the update's seconds alone, and if it shares the hardware with `beside`.
+
+    The GPU, the CPU, PCIe and the disk work at the same time, so the slowest decides.
+    """
+    machine, shard = work.machine, shard_bytes(work, placement)
+    moved = moved_state_bytes(work, placement)
     # State and weights are read and written, and gradients read.
-    touched = 2 * (state[Tier.DEVICE] + moved) + 3 * shard
+    touched = 2 * (state_bytes(work, placement)[Tier.DEVICE] + moved) + 3 * shard
+    on_gpu = resident_share(work, placement) if machine.has_gpu else 0
+    streamed = moved * streamed_share(work, placement) + shard * placement.offload_grads
     on_disk = 2 * disk_writes(work, placement) / rates.disk
-    if not work.machine.has_gpu or placement.params is not Tier.DEVICE:
-        return max(touched * work.machine.ranks_on_host / rates.host_memory, on_disk)
-    streamed = moved + (shard if placement.offload_grads else 0)
-    return max(touched / rates.device_memory, streamed / rates.link, on_disk)
+
+    def seconds(up: float, down: float, reading: float) -> float:
+        on_host = touched * (1 - on_gpu) + up + down if on_gpu < 1 else 0
+        return max(
+            touched * on_gpu / rates.device_memory,
+            on_host * machine.ranks_on_host / rates.host_memory,
+            max(up, down) / rates.link if streamed and machine.has_gpu else 0,
+            on_disk + reading,
+        )
+
+    up, down = sum(phase.up for phase in beside), sum(phase.down for phase in beside)
+    reading = _reading_seconds(work, placement, rates) if beside else 0
+    return seconds(streamed, streamed, 0), seconds(streamed + up, streamed + down, reading)

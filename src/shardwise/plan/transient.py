@@ -9,6 +9,8 @@ from shardwise.plan.request import Overlap, Tier
 from shardwise.plan.tiers import (
     gradient_bytes,
     is_layerwise,
+    resident_blocks,
+    resident_share,
     ring_bytes,
     shard_bytes,
 )
@@ -40,20 +42,22 @@ def _prefetched_bytes(work: Workload, placement: Placement) -> int:
     """Return the bytes of the next block's weights, prefetched while the current block runs."""
     if placement.stage != 3:
         return 0
-    is_fetched = work.machine.ranks > 1 or (work.machine.has_gpu and placement.params is Tier.CPU)
-    return work.footprint.block if is_fetched else 0
+    is_uploaded = work.machine.has_gpu and placement.params is not Tier.DEVICE
+    return work.footprint.block if work.machine.ranks > 1 or is_uploaded else 0
 
 
 def _forward_peak(work: Workload, placement: Placement) -> int:
     """Return the device's peak bytes besides weights and state, in ZeroFlow's forward pass."""
-    sizes, tokens = work.footprint, placement.micro_batch_size * work.seq_len
+    # ZeroFlow perturbs the embedding and the head together, and so holds them as the root's.
+    sizes, root = work.footprint, work.footprint.root
     copies = 2 if placement.stage == 3 else 1  # the all-gathered weights, and a perturbed copy
     buckets = sizes.weights if placement.stage in (0, 1) else 0
     in_block = copies * sizes.block + activations.in_block_forward(work, placement)
     in_loss = activations.in_loss_forward(work, placement)
     # The root's all-gather buffer lasts until the first block has been gathered.
-    gathering = sizes.root + sizes.block if placement.stage == 3 and work.machine.ranks > 1 else 0
-    throughout = copies * sizes.root + _prefetched_bytes(work, placement) + tokens * sizes.hidden
+    gathering = root + sizes.block if placement.stage == 3 and work.machine.ranks > 1 else 0
+    throughout = copies * root + _prefetched_bytes(work, placement)
+    throughout += activations.call_hidden(work, placement)
     peak = throughout + max(in_block, in_loss, gathering) + _kernel_temporaries(work)
     return buckets + _with_zero1_all_gather(work, placement, peak)
 
@@ -67,7 +71,7 @@ class _Gradients(NamedTuple):
 
 
 def _device_gradients(work: Workload, placement: Placement) -> _Gradients:
-    accumulates = work.accumulation_steps(placement.micro_batch_size) > 1
+    accumulates = work.accumulation_steps(placement.forward_batch_size) > 1
     if placement.stage in (0, 1):
         # DDP's buckets are the gradients, but for those that are still accumulating.
         return _Gradients(work.footprint.weights * accumulates, 0, 0)
@@ -85,12 +89,13 @@ def _backward_peak(work: Workload, placement: Placement) -> int:
     gradients = _device_gradients(work, placement)
     peaks = _sharded_peaks if placement.stage in (2, 3) else _unsharded_peaks
     in_loss, *later = peaks(work, placement, gradients.added)
-    is_streamed = ring_bytes(work, placement) and not placement.offload_grads
+    is_on_device = placement.params is Tier.DEVICE
+    is_streamed = is_on_device and ring_bytes(work, placement) and not placement.offload_grads
     if is_streamed and placement.overlap is not Overlap.NONE and gradients.added and not sizes.tied:
         in_loss += sizes.embedding // ranks  # The head's last update may still hold its gradient.
     updating = 0
-    if placement.params is Tier.DEVICE:
-        updating = step_scratch(work, placement) + _kernel_temporaries(work)
+    if share := resident_share(work, placement):
+        updating = round(share * step_scratch(work, placement)) + _kernel_temporaries(work)
     meanwhile = updating if placement.overlap is Overlap.BACKWARD else 0
     in_backward = gradients.at_start + max(in_loss, max(later) + meanwhile)
     dropped = sizes.weights if placement.stage == 2 else 0
@@ -126,11 +131,11 @@ def _unsharded_peaks(work: Workload, placement: Placement, added: int) -> tuple[
         leaving = max(head - chunk_bytes("cpu"), 0)
     accumulated = min(added + leaving, sizes.weights - head - sizes.block)
     blocks_done = min(max(accumulated - head + waiting, 0) // block, sizes.block_count - 1)
-    new = sizes.block if keeps_all else sizes.block_matrix
     return (
-        head + activations.in_loss(work, placement),
-        (head if added else waiting) + activations.in_block(work, placement, 0, new),
-        waiting + accumulated + activations.in_block(work, placement, blocks_done, new),
+        activations.in_loss(work, placement),
+        (head if added else waiting) + activations.in_final_norm(work, placement),
+        (head if added else waiting) + activations.in_block(work, placement, 0, keeps_all),
+        waiting + accumulated + activations.in_block(work, placement, blocks_done, keeps_all),
         waiting + min(added, sizes.weights - head) + head,
     )
 
@@ -140,22 +145,37 @@ def _sharded_peaks(work: Workload, placement: Placement, added: int) -> tuple[in
     sizes, ranks = work.footprint, work.machine.ranks
     head, block, last = sizes.embedding, sizes.block, sizes.block_count - 1
     blocks, ahead = sizes.weights - sizes.root, _prefetched_bytes(work, placement)
+    is_offloaded = placement.params is not Tier.DEVICE
+    # An untied embedding and head are then units of their own, gathered only while they run.
+    own_head = head if is_offloaded and not sizes.tied else 0
     # Stage 2 starts with all weights gathered, and drops each block's after its backward.
-    root, own, dropped = (sizes.root, block, 0) if placement.stage == 3 else (0, 0, blocks)
+    root, own, dropped = sizes.root - 2 * own_head, block, 0
+    if placement.stage == 2:
+        root, own, dropped = 0, 0, blocks
     accumulated = min(added, blocks // ranks)
-    # The root's gradients stay unsharded until backward ends. Each reduce-scatter keeps a copy of
-    # its block's gradients until the next one starts.
-    throughout = root + head
+    # The root's gradients stay unsharded until backward ends.
+    throughout = root + head - own_head
+    # Resident blocks are the last to run, and are not uploaded.
+    streamed = last + 1 - resident_blocks(work, placement) if is_offloaded else 0
 
     def in_block(done: int) -> int:
-        change = min(done * block // ranks, accumulated) - min(done * block, dropped)
-        fetching, reducing = ahead * (done < last), block * (done > 0)
+        change = min(max(done - streamed, 0) * block // ranks, accumulated)
+        change -= min(done * block, dropped)
+        fetching = ahead * (done < (last if ranks > 1 else streamed - 1))
+        # Each reduce-scatter keeps a copy of its unit's gradients until the next one starts.
+        reducing = block if done else own_head
+        if placement.params is Tier.DISK and work.machine.has_gpu and done <= streamed:
+            reducing += reducing // ranks  # Its result waits for a thread to write it to a file.
         gathered = throughout + own + fetching
-        return gathered + change + reducing + activations.in_block(work, placement, done, block)
+        return gathered + change + reducing + activations.in_block(work, placement, done, True)
 
+    hidden = activations.call_hidden(work, placement)
+    # Reducing the embedding's gradient takes a copy, and adding it to a tied head's takes another.
+    in_embedding = throughout + accumulated - dropped + head + max(block + hidden, own_head)
     return (
-        throughout + ahead + activations.in_loss(work, placement),
+        root + own_head + ahead + activations.in_loss(work, placement),
+        root + head + ahead + activations.in_final_norm(work, placement),
         *(in_block(done) for done in {0, 1, last - 1, last} if 0 <= done <= last),
-        throughout + accumulated - dropped + block + head,
+        in_embedding,
         2 * (root + own) if ranks > 1 else 0,  # in forward, each with its all-gather buffer
     )
