@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -29,13 +28,14 @@ RUNS = {
     # Short, because a CPU that must emulate bfloat16 is very slow at it.
     "bfloat16": ("--dtype bfloat16 --seq-len 4", 1),
     "bfloat16-compact": ("--dtype bfloat16 --seq-len 4 --precision compact", 1),
-    "accumulating": ("--micro-batch-size 1", 1),
+    "accumulating": ("--micro-batch-size 1 --forward-batch-size 1", 1),
     "all-activations": ("--no-activation-checkpointing", 1),
     "offload-grads": ("--offload-grads", 1),
     "disk": ("--tier disk", 1),
     "disk-compact": ("--tier disk --precision compact", 1),
     "disk-budget": ("--tier disk --host-budget 256MiB", 1),
     "params-cpu": ("--params cpu --precision compact", 1),
+    "streaming": ("--params cpu --micro-batch-size 1 --forward-batch-size 2", 1),
     "params-disk": ("--params disk --tier disk", 1),
     "zenflow": ("--optimizer zenflow", 1),
     "apollo": ("--optimizer apollo --optimizer-args rank=128 --tier device", 1),
@@ -47,18 +47,8 @@ RUNS = {
     "stage-3": ("--stage 3 --micro-batch-size 1", 2),
 }
 # The rows that differ in what a GPU would hold. The profiler misses what other threads free.
-COUNTED = {"exact", "accumulating", "all-activations", "params-cpu", "stage-0"}
-# Shapes too large to run are traced with fake tensors: a job, its passes in a step, and
-# whether its gradients leave the device.
-LARGE_VOCABULARY = Job(3584, 18944, layers=28, heads=28, kv_heads=4, vocabulary=152_064)
-TRACES = {
-    "3b": (JOBS["3b"], 1, False),
-    "3b-accumulating": (JOBS["3b"], 2, False),
-    "7b": (JOBS["7b"], 1, False),
-    "7b-offload-grads": (JOBS["7b"], 1, True),
-    "7b-152k-words": (LARGE_VOCABULARY, 1, True),
-}
-ROWS = [f"shardwise-plan-{name}" for name in (*RUNS, *TRACES)]
+COUNTED = {"exact", "accumulating", "all-activations", "params-cpu", "streaming", "stage-0"}
+ROWS = [f"shardwise-plan-{name}" for name in RUNS]
 # Deep and narrow, with a tied head: the shape of SmolLM2-135M.
 SMOL = Job(576, 1536, layers=30, heads=9, kv_heads=3, vocabulary=49_152, sequence=256)
 COLUMNS = [
@@ -78,18 +68,12 @@ def run(options: Options) -> Iterator[Table]:
     for shape in [options.size, *(["smol"] if options.size == "small" else [])]:
         rows: dict[str, Result] = {}
         with tempfile.TemporaryDirectory() as folder:
-            for name in filter(RUNS.__contains__, chosen):
+            for name in chosen:
                 progress(f"planner {shape} {name} ...")
                 result = missing or run_isolated(options, measure, shape, name, folder)
                 rows[f"shardwise-plan-{name}"] = result
                 caption = f"Planned and measured peaks of `finetune`: the {shape} Llama."
                 yield Table(f"planner/{shape}", caption, COLUMNS, rows)
-    traces: dict[str, Result] = {}
-    for name in filter(TRACES.__contains__, chosen):
-        progress(f"planner {name} ...")
-        traces[f"shardwise-plan-{name}"] = missing or run_isolated(options, trace, name)
-        caption = "Planned and traced peaks of forward and backward, on fake tensors."
-        yield Table("planner/traced", caption, COLUMNS, traces)
 
 
 def compare(key: str, planned: int, measured: int) -> Result:
@@ -113,7 +97,7 @@ def measure_run(model: str, seq_len: int, name: str) -> Result:
         data.write_text("a b c d " * seq_len)
         arguments = [
             *f"finetune --steps 2 --batch-size 2 --seq-len {seq_len} --held-out 0".split(),
-            "--packing=joined",  # One document needs no mask, which the planner cannot know.
+            "--packing=joined",  # One document needs no boundaries, which the planner cannot know.
             *f"--activation-checkpointing --overlap none {USUAL} {own_flags}".split(),
             *(f"--model={model}", f"--data={data}", f"--out={out}", f"--offload-dir={folder}"),
         ]
@@ -190,7 +174,7 @@ def count_tensors(arguments: list[str]) -> Result:
     peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     (config,) = describe.call_args.args
     seq_len = config.corpus.train.seq_len
-    work = Workload(config.options, config.footprint, config.machine, seq_len, has_mask=False)
+    work = Workload(config.options, config.footprint, config.machine, seq_len, is_packed=False)
     return compare("tensors", planned_tensors(work, config.placement), peak)
 
 
@@ -200,56 +184,3 @@ def planned_tensors(work: Any, placement: Any) -> int:
     from shardwise.plan.request import Tier
 
     return held_bytes(work, placement)[Tier.DEVICE]
-
-
-def trace(name: str) -> Result:
-    from torch._subclasses import FakeTensorMode
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
-
-    from shardwise.plan.footprint import measure_footprint
-    from shardwise.plan.machine import Machine
-    from shardwise.plan.placement import Workload
-    from shardwise.plan.request import Dtype, Precision, Request, Tier
-    from shardwise.plan.search import candidate_plans
-    from shardwise.plan.timing import assumed_rates
-    from shardwise.streaming.loss import tile_loss
-
-    class LiveBytes(TorchDispatchMode):
-        def __init__(self) -> None:
-            super().__init__()
-            self.sizes: Any = weakref.WeakKeyDictionary()
-            self.peak = 0
-
-        def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None):
-            result = function(*args, **kwargs or {})
-            for tensor in filter(torch.is_tensor, tree_leaves(result)):
-                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-            self.peak = max(self.peak, sum(self.sizes.values()))
-            return result
-
-    job, passes, offload_grads = TRACES[name]
-    cpu = torch.device("cpu")
-    with FakeTensorMode(), LiveBytes() as live, patch.object(torch, "equal", return_value=True):
-        model = job.build_model(cpu)
-        for param in model.parameters() if offload_grads else ():
-            param.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
-        tile_loss(model)
-        tokens = torch.zeros(job.batch, job.sequence, dtype=torch.long)
-        for _ in range(passes):
-            output = model(tokens, shift_labels=tokens, use_cache=False, return_log_probs=True)
-            output.log_probs.sum().backward()
-
-    request = Request(
-        batch_size=passes * job.batch,
-        micro_batch_size=job.batch,
-        activation_checkpointing=True,
-        offload_grads=offload_grads,
-        params=Tier.DEVICE,
-        precision=Precision.EXACT,
-        tier=Tier.CPU,
-    )
-    footprint = measure_footprint(job.build_model(torch.device("meta")), request)
-    work = Workload(request, footprint, Machine("CPU", 0, 1 << 40), job.sequence, has_mask=False)
-    (plan,) = candidate_plans(work, assumed_rates(work.machine, Dtype.BFLOAT16))
-    return compare("tensors", planned_tensors(work, plan.placement), live.peak)
