@@ -106,6 +106,13 @@ def test_a_resumed_run_keeps_its_precision(finetune, wide_model):
     assert "--precision was compact and is now exact" in changed.stdout
 
 
+def test_a_resumed_run_keeps_its_resident_blocks(finetune):
+    whole = finetune(params="cpu", device_budget="1MiB", save_every=2)
+    resumed = finetune(resume_from=whole.out / "checkpoints" / "step-2")
+    assert resumed.summary["options"]["device_budget"] == 2**20
+    assert "to fit" not in resumed.stdout
+
+
 def test_the_command_that_plan_prints_runs_as_planned(
     finetune, model_dir, data_file, tmp_path, capsys
 ):

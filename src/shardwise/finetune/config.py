@@ -103,7 +103,7 @@ def resolve_config(options: Options) -> RunConfig:
     _require_same_on_all_ranks(hyperparameters)
     resume_note = check_resumable(checkpoint, hyperparameters) if checkpoint else None
     for name, saved in choices.items():
-        if (chosen := getattr(plan.placement, name)) != saved:
+        if str(chosen := getattr(plan.placement, name)) != str(saved):
             resume_note = f"{resume_note}; to fit, {flag_of(name)} was {saved} and is now {chosen}"
     sizes = sizes_of(footprint, plan.placement.precision)
     steps_left = schedule.steps - (history_from(checkpoint).step if checkpoint else 0)

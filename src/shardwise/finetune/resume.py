@@ -89,6 +89,9 @@ def to_extra(
 ) -> dict[str, Any]:
     """Return the `extra` to save with a checkpoint."""
     choices = {name: getattr(placement, name) for name in _ROUNDING}
+    if placement.params is not Tier.DEVICE and placement.device_budget:
+        # The planner keeps no block resident once it is given `params`.
+        choices["device_budget"] = placement.device_budget
     return {
         _STEP: history.step,
         _HYPERPARAMETERS: hyperparameters,
@@ -105,6 +108,8 @@ def saved_choices(checkpoint: Contents, options: Options, ranks: int) -> dict[st
     choices = {name: saved[name] for name in _ROUNDING if name in saved}  # Older runs lack some.
     choices["params"] = Tier(saved["params"])
     is_changed = any(getattr(options, name) not in (None, choices[name]) for name in choices)
+    if "device_budget" in saved and options.device_budget is None:
+        choices["device_budget"] = str(saved["device_budget"])
     return {} if is_changed else choices
 
 
