@@ -348,6 +348,15 @@ def test_rows_of_like_lengths_share_a_call(lengths, limits, shapes):
     assert sum(part.target_count for part in parts) == sum(lengths)
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_no_rank_idles_before_the_last_call(ranks):
+    lengths = [800, 400, 200, 100, 50]
+    batch = Batch.collate([[Segment(np.arange(n + 1, dtype=np.int32))] for n in lengths])
+    dealt = [batch.split(Limits(4, padding=10), rank, ranks) for rank in range(ranks)]
+    assert all(part.target_count for own in dealt for part in own[:-1])
+    assert sum(part.target_count for own in dealt for part in own) == sum(lengths)
+
+
 def test_default_lengths_follow_the_model_and_the_data(corpus_of):
     long, short = (["The" + " fog" * 99] * count for count in (200, 30))
     assert corpus_of(long).train.seq_len == 1024

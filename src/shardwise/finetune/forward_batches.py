@@ -41,9 +41,9 @@ class ForwardBatchRunner:
         parts, count = self.split(batch), max(self.objective.count(batch), 1)
         losses: list[Tensor] = []
         metrics: dict[str, Tensor] = {}
-        for part in parts:
+        for number, part in enumerate(parts, start=1):
             torch.manual_seed(dropout_seed(self.seed, step, part.first_row))
-            with nullcontext() if part is parts[-1] else self._accumulating():
+            with nullcontext() if number == len(parts) else self._accumulating():
                 sums = self.objective(part)
                 # DDP and FSDP average gradients over the ranks, which the last factor undoes.
                 loss = sums.loss / count * self.world_size

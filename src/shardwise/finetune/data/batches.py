@@ -105,7 +105,8 @@ class Limits:
         """Return where the rows end that the ranks run together, given descending `lengths`."""
         longest = max(lengths[start], 1)
         stop = min(start + max(self.rows, self.tokens // longest) * ranks, len(lengths))
-        for row in range(start + 1, stop):
+        # Ending between these rows would leave ranks idle, and save the others nothing.
+        for row in range(start + ranks, stop, ranks):
             if (longest - lengths[row]) * math.ceil((stop - row) / ranks) > self.padding:
                 return row
         return stop
