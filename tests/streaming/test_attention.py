@@ -162,14 +162,18 @@ def test_an_overlaid_mask_is_built_as_before(overlay, monkeypatch):
     assert_same(*pair(), PACKED, tolerance=0)
 
 
-def test_code_that_edits_the_mask_gets_the_dense_one():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "part", [lambda m: m, lambda m: m[1:3], lambda m: m[::2], lambda m: m.detach().split(2)[0]]
+)
+def test_code_that_edits_the_mask_gets_the_dense_one(part, mode):
     def hide_a_key(module, args, kwargs):
-        kwargs["attention_mask"][..., 2] = False
+        part(kwargs["attention_mask"])[..., 2] = False
 
     models = pair("mistral", sliding_window=5)
     for model in models:
         model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
-    with pytest.warns(RuntimeWarning, match="reads its attention mask"), torch.no_grad():
+    with pytest.warns(RuntimeWarning, match="reads its attention mask"), mode():
         torch.testing.assert_close(*(model(**PADDED).logits for model in models))
 
 

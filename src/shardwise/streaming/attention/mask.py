@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.parallel.internals import tensor_without_data
+from shardwise.parallel.internals import tensor_without_data, write_count
 from shardwise.streaming.attention.segments import Row
 
 _aten = torch.ops.aten
-_COPIES = (_aten.alias.default, _aten.clone.default, _aten.detach.default)
+_ALIASES = (_aten.alias.default, _aten.detach.default)
 _SLICES = (_aten.slice.Tensor, _aten.split.Tensor, _aten.split_with_sizes.default)
 
 
@@ -25,6 +25,7 @@ class SegmentMask(Tensor):
     rows: Sequence[Row]
     window: int | None  # how many keys a query sees at most, with its own
     _dense: Tensor | None
+    _view_of: "tuple[SegmentMask, slice] | None"  # the mask that this is rows of, and which
 
     @staticmethod
     def __new__(
@@ -34,7 +35,7 @@ class SegmentMask(Tensor):
         mask: SegmentMask = tensor_without_data(
             cls, (len(rows), 1, length, length), torch.bool, device
         )
-        mask.rows, mask.window, mask._dense = rows, window, None
+        mask.rows, mask.window, mask._dense, mask._view_of = rows, window, None, None
         return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -42,10 +43,19 @@ class SegmentMask(Tensor):
 
     def stands_in_for(self, query: Tensor, key: Tensor) -> bool:
         """Return whether the segments describe these queries and keys, and are unedited."""
-        return self._dense is None and self.shape == (len(query), 1, query.shape[2], key.shape[2])
+        return not self._is_edited() and self.shape == (len(query), 1, query.shape[2], key.shape[2])
+
+    def _is_edited(self) -> bool:
+        if self._view_of is not None:
+            return self._view_of[0]._is_edited()
+        # Autograd counts the edits of a tensor and its views together, except in inference mode.
+        return self._dense is not None and (self.is_inference() or write_count(self) > 0)
 
     def materialize(self) -> Tensor:
         """Return the dense mask, which is built at the first call."""
+        if self._view_of is not None:
+            base, rows = self._view_of
+            return base.materialize()[rows]
         if self._dense is None:
             warnings.warn(
                 "this model reads its attention mask or adds to its scores, so the mask is built, "
@@ -68,9 +78,11 @@ class SegmentMask(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, mask = kwargs or {}, args[0]
-        if isinstance(mask, SegmentMask) and mask._dense is None:
-            if func in _COPIES:
+        if isinstance(mask, SegmentMask) and not mask._is_edited():
+            if func is _aten.clone.default:
                 return SegmentMask(mask.rows, mask.window, mask.device)
+            if func in _ALIASES:
+                return mask._view(slice(None))
             if func in _SLICES and (sliced := mask._slice(func, *args[1:], **kwargs)) is not None:
                 return sliced
             # Under inference mode, operators such as `narrow` arrive here whole.
@@ -79,17 +91,22 @@ class SegmentMask(Tensor):
         return func(*_materialize(args), **{k: _materialize(v) for k, v in kwargs.items()})
 
     def _slice(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """Apply a slicing operator, or return None unless it selects whole rows."""
+        """Apply a slicing operator, or return None unless it selects consecutive whole rows."""
         numbers = torch.arange(len(self.rows), device="cpu").view(-1, 1, 1, 1).expand(self.shape)
         result = func(numbers, *args, **kwargs)
         parts = [result] if isinstance(result, Tensor) else result
         if not all(len(part) and part.shape[1:] == self.shape[1:] for part in parts):
             return None
-        masks = [
-            SegmentMask([self.rows[n] for n in part[:, 0, 0, 0].tolist()], self.window, self.device)
-            for part in parts
-        ]
+        chosen = [part[:, 0, 0, 0].tolist() for part in parts]
+        if any(own[-1] - own[0] >= len(own) for own in chosen):  # a slice with a step
+            return None
+        masks = [self._view(slice(own[0], own[-1] + 1)) for own in chosen]
         return masks[0] if isinstance(result, Tensor) else masks
+
+    def _view(self, rows: slice) -> "SegmentMask":
+        view = SegmentMask(self.rows[rows], self.window, self.device)
+        view._view_of = self, rows
+        return view
 
 
 def _materialize(value: Any) -> Any:
