@@ -177,6 +177,17 @@ def test_code_that_edits_the_mask_gets_the_dense_one(part, mode):
         torch.testing.assert_close(*(model(**PADDED).logits for model in models))
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_padding_at_position_zero_costs_one_call(name):
+    model, plain = pair(name, **BY_SEGMENT[name], num_hidden_layers=1)
+    batch = packed([6] + [1] * 18, [1, 1, 12] + [1] * 10)
+    assert_same(model, plain, batch)
+    if name == "llama":
+        with torch.profiler.profile() as profile:
+            model(**batch)
+        assert [e.name for e in profile.events()].count("aten::scaled_dot_product_attention") == 5
+
+
 @pytest.mark.parametrize("window", [None, 1, 2, 5, 12])
 def test_every_arrangement_of_padding_and_tiles(window, monkeypatch):
     monkeypatch.setattr(kernels, "WINDOW_TILE", 3)
@@ -278,7 +289,7 @@ def varlen_calls(monkeypatch):
 def test_a_gpu_runs_one_flash_kernel_for_each_layer(name, varlen_calls):
     model, plain = (each.cuda() for each in pair(name, **BY_SEGMENT[name]))
     with torch.autocast("cuda", torch.float16):
-        assert_same(model, plain, PACKED, 2e-2)
+        assert_same(model, plain, packed([7, 1, 1, 15], [24], [12, 12]), 2e-2)
     assert len(varlen_calls) == 2
 
 

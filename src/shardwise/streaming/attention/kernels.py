@@ -4,9 +4,10 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -14,11 +15,12 @@ from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.streaming.attention.mask import SegmentMask
-from shardwise.streaming.attention.segments import Segment
+from shardwise.streaming.attention.segments import Row, Segment
 
 #: Without the flash kernel, a sliding window runs this many queries at a time.
 WINDOW_TILE = 1024
 
+_SINGLE = Segment(1)
 _HEAD_DIM_MULTIPLE = 8  # SDPA pads other heads to this, but `varlen_attn` does not.
 _MASK_ALIGNMENT = 16  # On a GPU, SDPA copies a mask whose rows are not aligned.
 
@@ -40,9 +42,46 @@ def attend(
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    rows, heads, length, _ = query.shape
+    # Padding whose `position_ids` are 0 makes a segment of each token, and each segment costs a
+    # call of SDPA, or 128 rows of fp32 in flash attention's backward. So they run as one.
+    rows = mask.rows if dropout else [_join_single_tokens(row) for row in mask.rows]
+    output = _attend(query, key, value, rows, mask.window, dropout, scale)
+    if sum(map(len, rows)) == sum(map(len, mask.rows)):
+        return output
     segments = [segment for row in mask.rows for segment in row]
-    window = mask.window
+    flags = np.repeat([each == _SINGLE for each in segments], [s.length for s in segments])
+    is_single = _upload(torch.from_numpy(flags), query.device).view(len(rows), -1, 1, 1, 1)
+    # A token that sees only itself gets its own value.
+    grouped: Tensor = output.unflatten(2, (value.shape[1], -1))
+    grouped = torch.where(is_single, value.transpose(1, 2).unsqueeze(3), grouped)
+    return grouped.flatten(2, 3).contiguous()
+
+
+def _join_single_tokens(row: Row) -> Row:
+    joined: list[Segment] = []
+    for segment, run in groupby(row):
+        count = len(list(run))
+        joined += [Segment(count)] if segment == _SINGLE else [segment] * count
+    return tuple(joined)
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to `device` without waiting for queued GPU work."""
+    is_gpu = device.type == "cuda"
+    return (tensor.pin_memory() if is_gpu else tensor).to(device, non_blocking=is_gpu)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments_by_row: Sequence[Row],
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
+    rows, heads, length, _ = query.shape
+    segments = [segment for row in segments_by_row for segment in row]
     if window is not None and all(segment.length <= window for segment in segments):
         window = None
     is_padded = any(segment.tokens < segment.length for segment in segments)
@@ -70,7 +109,8 @@ def attend(
         output = _attend_varlen(tokens, segments, window, options)
     else:
         output = _attend_in_turn(tokens, segments, window, sdpa)
-    return output.view(rows, length, heads, -1)
+    # Flash attention gives its output the query's strides, and models may call `view` on it.
+    return output.view(rows, length, heads, -1).contiguous()
 
 
 def _has_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
@@ -95,7 +135,7 @@ def _attend_varlen(
     query, key, value = tokens
     lengths = [segment.length for segment in segments]
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-    bounds, longest = bounds.pin_memory().to(query.device, non_blocking=True), max(lengths)
+    bounds, longest = _upload(bounds, query.device), max(lengths)
     window_size = (-1 if window is None else window - 1, 0)
     output = varlen.varlen_attn(
         query, key, value, bounds, bounds, longest, longest, window_size=window_size, **options
