@@ -130,7 +130,7 @@ def _attention_forward(
             return attend(query, key, value, attention_mask, dropout, scaling), None
         attention_mask = attention_mask.materialize()
     if getattr(module, _KEEPS_FP32_FUSED, False) and query.is_cuda and query.dtype == torch.float32:
-        groups = module.num_key_value_groups
+        groups = query.shape[1] // key.shape[1]
         module, key, value = _Ungrouped(module), repeat_kv(key, groups), repeat_kv(value, groups)
     return sdpa_attention_forward(
         module, query, key, value, attention_mask, dropout, scaling, *args, **kwargs

@@ -59,7 +59,8 @@ def find_segments(
         first = first.clamp(min=query - window + 1)
     is_causal = sees(first) & sees(query) & ~sees(first - 1) & ~sees(query + 1)
     is_token = torch.ones_like(is_start) if is_token is None else is_token.bool()
-    on_host = torch.stack([is_causal, is_start, is_token]).to("cpu", non_blocking=True)
+    flags = torch.stack([is_causal, is_start, is_token])
+    on_host = flags.to("cpu", non_blocking=flags.is_cuda)
     runtime_for(device).record_event().synchronize()
 
     causal, starts, tokens = on_host.numpy()
