@@ -18,8 +18,9 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def output_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that are given the module's output."""
-    return list(module._forward_hooks.values())
+    """The hooks that are given the module's output, or that output's gradient."""
+    tables = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 @contextmanager

@@ -21,9 +21,9 @@ _HOOKS_FOR_ANY_OUTPUT = ("torch.distributed.fsdp.", "shardwise.")
 
 
 @contextmanager
-def shadowing(module: nn.Module, attributes: Mapping[str, object]) -> Iterator[None]:
-    """Hide attributes of `module` behind other values, leaving its children and parameters."""
-    own = vars(module)
+def shadowing(owner: object, attributes: Mapping[str, object]) -> Iterator[None]:
+    """Hide attributes behind other values, leaving a module's children and parameters in place."""
+    own = vars(owner)
     hidden = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
     try:
@@ -47,7 +47,7 @@ def obstacle_in(head: nn.Module | None) -> str | None:
     for module in head.modules():
         for hook in output_hooks_of(module):
             if not (getattr(hook, "__module__", None) or "").startswith(_HOOKS_FOR_ANY_OUTPUT):
-                return "a forward hook reads the output of its head"
+                return "a hook reads the output of its head, or that output's gradient"
     return None
 
 
