@@ -149,6 +149,10 @@ def hook_the_head(model):
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.cumsum(-1))
 
 
+def hook_the_heads_gradient(model):
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (grads[0].clamp(min=0),))
+
+
 def wrap_the_head(model):
     model.lm_head = nn.Sequential(model.lm_head, nn.ReLU())
 
@@ -161,7 +165,12 @@ def smooth_the_labels(model):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(hook_the_head, "hook"), (wrap_the_head, "Sequential"), (smooth_the_labels, "loss_function")],
+    [
+        (hook_the_head, "hook"),
+        (hook_the_heads_gradient, "hook"),
+        (wrap_the_head, "Sequential"),
+        (smooth_the_labels, "loss_function"),
+    ],
 )
 def test_a_changed_model_computes_its_own_loss_and_warns_once(change, cause):
     model = tiled(build())
@@ -310,10 +319,12 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
 
 
 def test_the_tiled_loss_can_be_turned_off_and_on():
-    model = tiled(build())
-    untile_loss(model)
-    assert run(model)[0].logits is not None
-    assert run(tiled(model))[0].logits is None
+    model = build()
+    for _ in range(2):
+        untile_loss(model)
+        assert run(model)[0].logits is not None
+        assert model(INPUTS, labels=LABELS, return_log_probs=True).log_probs.shape == LABELS.shape
+        assert run(tiled(model))[0].logits is None
 
 
 def test_a_deleted_model_is_freed_at_once():
@@ -334,7 +345,12 @@ def test_accelerate_may_wrap_and_unwrap_the_forward():
     accelerate.state.AcceleratorState._reset_state(True)
     assert_same(run(model), run(build(), autocast=True), 3e-2)
     assert model(INPUTS, labels=LABELS, return_log_probs=True).log_probs.shape == LABELS.shape
-    ours = run(accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False))
+    assert inspect.signature(model.forward) == inspect.signature(build().forward)
+    duplicate = copy.deepcopy(model)
+    duplicate.lm_head.weight.detach().zero_()
+    assert not duplicate(INPUTS).logits.any()
+    model = accelerate.utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    ours = run(pickle.loads(pickle.dumps(model)))
     assert ours[0].logits is None
     assert_same(ours, run(build()))
     assert inspect.signature(model.forward) == inspect.signature(build().forward)

@@ -3,10 +3,8 @@
 import inspect
 import sys
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,8 +14,10 @@ from torch import nn
 from shardwise.optim.replay import is_training
 from shardwise.parallel.structure import unwrap
 from shardwise.streaming.loss.forward import run_for_log_probs, run_for_loss
+from shardwise.streaming.loss.head import shadowing
+from shardwise.streaming.override import ForwardOverride
 
-_STATE = "_shardwise_tiled_loss"
+_ATTRIBUTE = "_shardwise_tiled_loss"
 
 
 def tile_loss(model: nn.Module) -> None:
@@ -32,37 +32,26 @@ def tile_loss(model: nn.Module) -> None:
     Args:
         model: The model, which may be inside PEFT, DDP or `torch.compile`, and may be sharded.
     """
-    causal = causal_model_in(model)
-    if causal is None:
-        return
-    if _STATE not in vars(causal):
-        vars(causal)[_STATE] = _State(vars(causal).get("forward"))
-        # PEFT calls `forward` directly, so hooks would not do.
-        causal.forward = _Method(_TiledForward(type(causal).forward), causal)
-    getattr(causal, _STATE).tiles_own_loss = True
+    _install(model, is_on=True)
 
 
 def untile_loss(model: nn.Module) -> None:
-    """Make a model that has been through `tile_loss` return logits with its loss again."""
-    if state := getattr(causal_model_in(model), _STATE, None):
-        state.tiles_own_loss = False
+    """Make a causal model return logits with its loss, and still take `return_log_probs`."""
+    _install(model, is_on=False)
 
 
 @contextmanager
 def needing_no_logits(model: nn.Module) -> Iterator[None]:
     """Make a model that has the tiled loss use it in here even in evaluation mode."""
-    state = getattr(causal_model_in(model), _STATE, None) or _State(None)
-    state.needs_no_logits = True
-    try:
+    forward = _loss_forward_of(model)
+    with shadowing(forward, {"needs_no_logits": True}) if forward else nullcontext():
         yield
-    finally:
-        state.needs_no_logits = False
 
 
 def has_tiled_loss(model: nn.Module) -> bool:
     """Whether the model returns no logits with its loss in training."""
-    state = getattr(causal_model_in(model), _STATE, None)
-    return state is not None and bool(state.tiles_own_loss)
+    forward = _loss_forward_of(model)
+    return forward is not None and forward.is_on
 
 
 def causal_model_in(model: nn.Module) -> Any:
@@ -76,75 +65,69 @@ def causal_model_in(model: nn.Module) -> Any:
     return inner if inner.can_generate() and not inner.config.is_encoder_decoder else None
 
 
-@dataclass
-class _State:
-    """Is kept on the model, because a deep copy of a method shares the method's function."""
-
-    earlier_forward: Callable[..., Any] | None  # that the instance had, in front of its class's
-    tiles_own_loss: bool = True
-    needs_no_logits: bool = False
-    has_warned: bool = False
+def _install(model: nn.Module, *, is_on: bool) -> None:
+    if (causal := causal_model_in(model)) is not None:
+        (_loss_forward_of(causal) or _LossForward(causal)).is_on = is_on
 
 
-class _Method:
-    """A bound method that survives pickling, which looks a real one up again by its name.
-
-    Accelerate wraps its `__func__`, and binds that again.
-    """
-
-    def __init__(self, function: "_TiledForward", model: nn.Module) -> None:
-        self.__func__ = function
-        self._model = weakref.ref(model)  # so that `del model` frees the weights at once
-
-    @property
-    def __self__(self) -> nn.Module:
-        if (model := self._model()) is None:
-            raise ReferenceError("the model of this forward has been deleted")
-        return model
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(partial(self.__func__, self.__self__))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__func__, self.__self__)
+def _loss_forward_of(model: nn.Module) -> "_LossForward | None":
+    return getattr(causal_model_in(model), _ATTRIBUTE, None)
 
 
-@dataclass(frozen=True)
-class _TiledForward:
-    original: Callable[..., Any]
+class _LossForward(ForwardOverride):
+    """A causal model's `forward`. Hooks would not do, since PEFT calls `forward` directly."""
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainer and `generate` read from this which inputs the model takes."""
-        return inspect.signature(self.original)
+    is_on = True
+    needs_no_logits = False
+    _has_warned = False
 
-    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state: _State = getattr(model, _STATE)
-        forward = state.earlier_forward or partial(self.original, model)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        vars(model)[_ATTRIBUTE] = self  # TRL and Accelerate put their own `forward` in front.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self.module
+        # Dynamo cannot trace `__wrapped__`, which binds a method.
+        forward = self._replaced or partial(type(model).forward, model)
         if kwargs.pop("return_log_probs", False):
-            return run_for_log_probs(model, forward, partial(_warn, model), args, kwargs)
+            return run_for_log_probs(model, forward, self._warn, args, kwargs)
         labels = kwargs.get("labels")
         if labels is None and len(args) > 1:
-            names = list(self.__signature__.parameters)[1:]
+            names = list(inspect.signature(type(model).forward).parameters)[1:]
             labels = dict(zip(names, args, strict=False)).get("labels")
-        is_tiled = state.tiles_own_loss and (state.needs_no_logits or is_training(model))
-        if labels is None or not is_tiled:
+        if labels is None or not (self.is_on and (self.needs_no_logits or is_training(model))):
             return forward(*args, **kwargs)
-        return run_for_loss(model, forward, partial(_warn, model), labels, args, kwargs)
+        return run_for_loss(model, forward, self._warn, labels, args, kwargs)
+
+    @property
+    def __func__(self) -> "_UnboundForward":
+        """Accelerate wraps this and binds it again, so that a deep copy runs on its own weights."""
+        return _UnboundForward(inspect.signature(type(self.module).forward))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self.module).__name__} computes its whole logits, which takes more memory "
+                f"than the tiled loss, because {cause}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _warn(model: nn.Module, cause: str) -> None:
-    state: _State = getattr(model, _STATE)
-    if not state.has_warned:
-        state.has_warned = True
-        warnings.warn(
-            f"{type(model).__name__} computes its whole logits, which takes more memory than the "
-            f"tiled loss, because {cause}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+class _UnboundForward:
+    """Calls the `_LossForward` of whichever model it is given."""
+
+    def __init__(self, signature: inspect.Signature) -> None:
+        self.__signature__ = signature  # Trainer and `generate` read the model's inputs from it.
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(model, _ATTRIBUTE)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """Make Accelerate's unwrapping restore the `_LossForward`, which can be pickled."""
+        return isinstance(other, _LossForward | _UnboundForward)
+
+    def __hash__(self) -> int:
+        return hash(_UnboundForward)
