@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
@@ -112,6 +113,58 @@ def call_the_embedding_first():
 
 def test_the_embedding_may_be_called_before_the_model(ranks):
     ranks(2, call_the_embedding_first)
+
+
+class Positions(nn.Embedding):
+    def forward(self, tokens):
+        return self.weight[: tokens.shape[1]].expand(len(tokens), -1, -1)
+
+
+def return_a_view(model):
+    model.embed.__class__ = Positions
+
+
+def read_in_a_hook(model):
+    model.embed.register_forward_hook(lambda module, _, output: output / module.weight.norm())
+
+
+def read_in_a_pre_hook(model):
+    with pytest.warns(FutureWarning):
+        nn.utils.weight_norm(model.embed)
+
+
+def compare_with_a_changed_embedding(change, is_called_alone):
+    model, plain = Untied(), Untied()
+    change(model), change(plain)
+    for each in (sw.shard(model, params="cpu"), plain):
+        extra = each.embed(tokens(0)).square().mean() if is_called_alone else 0
+        (extra + each(tokens(1))).backward()
+    assert_close(gradients(model), gradients(plain), 1e-5)
+
+
+@pytest.mark.parametrize("change", [return_a_view, read_in_a_hook, read_in_a_pre_hook])
+def test_the_embeddings_own_call_may_do_more_than_look_up(ranks, change):
+    ranks(2, compare_with_a_changed_embedding, change, False)
+    if change is not return_a_view:
+        ranks(2, compare_with_a_changed_embedding, change, True)
+
+
+class ReturnsItsHead(Untied):
+    def forward(self, tokens):
+        return self.norm(self.blocks[1](self.blocks[0](self.embed(tokens)))), self.head.weight
+
+
+def use_a_returned_weight(is_trained):
+    model, plain = sw.shard(ReturnsItsHead(), params="cpu"), ReturnsItsHead()
+    for each in (model, plain):
+        each.head.requires_grad_(is_trained)
+        nn.functional.linear(*each(tokens(0))).square().mean().backward()
+    torch.testing.assert_close(model.embed.weight.grad.full_tensor(), plain.embed.weight.grad)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_the_forward_may_return_the_heads_weight(ranks, is_trained):
+    ranks(2, use_a_returned_weight, is_trained)
 
 
 def call_the_head_alone():

@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from shardwise.parallel.internals import (
     as_no_view,
     is_in_backward,
+    is_view_of,
     register_early_pre_hook,
     tensors_in,
 )
 from shardwise.parallel.internals.fsdp import Unit, initialize, is_in_forward, units_of
+from shardwise.parallel.internals.modules import input_hooks_of, is_foreign, output_hooks_of
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.lockstep import Lockstep
 
@@ -59,6 +61,8 @@ class GatherOnUse:
         for unit in self._units:
             unit.gathers_in_backward = not _has_forward_of(nn.Embedding, unit.module)
             unit.module.register_forward_pre_hook(self._before_call, prepend=True)
+            # Ahead of the user's hooks, and again after FSDP2's, which puts the shards back.
+            unit.module.register_forward_hook(self._after_call, prepend=True)
             unit.module.register_forward_hook(self._after_call)
             if _has_forward_of(nn.Linear, unit.module):
                 unit.module.register_forward_hook(_without_view, prepend=True)
@@ -77,21 +81,28 @@ class GatherOnUse:
         (unit,) = units_of(module)
         initialize(self._model)  # in case the embedding is called first, on its own
         unit.release_guard()
+        # A pre-hook, such as weight norm's, may use the weights unseen.
+        is_hooked = any(map(is_foreign, input_hooks_of(module)))
         if is_in_forward(self._model):
-            unit.is_held |= unit in self._called
+            unit.is_held |= unit in self._called or (is_hooked and not unit.gathers_in_backward)
             self._called.add(unit)
         elif is_in_backward():
             unit.gather()
+        elif is_hooked or any(map(is_foreign, output_hooks_of(module))):
+            unit.gathers_in_backward = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_call(self, module: nn.Module, *_: object) -> None:
+    def _after_call(self, module: nn.Module, _: object, output: object) -> None:
         (unit,) = units_of(module)
-        if is_in_forward(self._model) and not unit.is_held:
-            unit.guard(partial(_hold, unit))
+        if is_in_forward(self._model):
+            _hold_if_returned(unit, output)
+            if not unit.is_held:
+                unit.guard(partial(_hold, unit))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_forward(self, _: nn.Module, __: object, output: Any) -> None:
         for unit in self._units:
+            _hold_if_returned(unit, output)
             unit.release_guard()
         here = [unit.is_held for unit in self._units]
         if not torch.is_grad_enabled():
@@ -112,6 +123,11 @@ def _hold(unit: Unit) -> None:
     unit.release_guard()
     unit.is_held = True
     unit.gather()
+
+
+def _hold_if_returned(unit: Unit, output: object) -> None:
+    if any(is_view_of(t, shard.gathered) for t in tensors_in(output) for shard in unit.shards):
+        _hold(unit)
 
 
 def _hold_in_backward(unit: Unit, needs_weights: bool, _: Tensor) -> None:

@@ -140,6 +140,12 @@ def as_no_view(tensor: Tensor) -> Tensor:
     return alias
 
 
+def is_view_of(tensor: Tensor, base: Tensor) -> bool:
+    """Whether `tensor` is `base`, or autograd knows it as a view of `base`."""
+    with without_torch_function():
+        return tensor is base or tensor._base is base
+
+
 def write_count(tensor: Tensor) -> int:
     """Return a counter that grows whenever `tensor` is changed in place."""
     return tensor._version

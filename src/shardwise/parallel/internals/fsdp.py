@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.internals import replace_tensor
+from shardwise.parallel.internals.modules import is_foreign
 from shardwise.parallel.param_guards import guard_weights, release_weights
 
 _HIDDEN = "_shardwise_is_hidden"
@@ -397,11 +398,7 @@ def as_if_in_forward(module: nn.Module) -> Iterator[None]:
     """
 
     def own(hooks: dict[int, Any]) -> list[int]:
-        sources = {
-            key: getattr(getattr(h, "func", h), "__module__", "") for key, h in hooks.items()
-        }
-        prefixes = ("torch.distributed.fsdp.", "shardwise.")
-        return [key for key, source in sources.items() if (source or "").startswith(prefixes)]
+        return [key for key, hook in hooks.items() if not is_foreign(hook)]
 
     def run(
         keys: list[int], hooks: dict[int, Any], with_kwargs: Container[int], *output: Any

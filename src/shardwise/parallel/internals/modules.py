@@ -17,10 +17,21 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def input_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that run before the module's own forward."""
+    return list(module._forward_pre_hooks.values())
+
+
 def output_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that are given the module's output, or that output's gradient."""
     tables = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]
+
+
+def is_foreign(hook: Callable[..., Any]) -> bool:
+    """Whether a module's hook is neither FSDP2's nor one of shardwise."""
+    source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return not source.startswith(("torch.distributed.fsdp.", "shardwise."))
 
 
 @contextmanager
