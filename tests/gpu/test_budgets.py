@@ -138,13 +138,13 @@ def test_offloaded_parameters_go_up_for_each_pass_and_their_gradients_down(
         "down": passes * OFFLOADED_DOWN,
         "pageable": 0,
         "launches": passes,  # the norms; the CPU updates them
-        "waits": passes,  # when backward ends
+        "waits": 2 * passes,  # for the last upload of forward, and when backward ends
     }
 
 
 def test_offloading_their_gradients_again_adds_no_wait(gpu_ranks):
     (found,) = gpu_ranks(1, measure, 2, params="cpu", stage=3, offload_grads=True)
-    assert (found["down"], found["pageable"], found["waits"]) == (2 * GRADIENT, 0, 2)
+    assert (found["down"], found["pageable"], found["waits"]) == (2 * GRADIENT, 0, 4)
 
 
 def test_two_ranks_each_move_half_of_the_offloaded_parameters(gpu_ranks):

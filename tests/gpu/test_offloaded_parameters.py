@@ -175,6 +175,25 @@ def test_evaluations_failures_and_unreduced_passes_change_nothing(
     gpu_ranks(size, compare_unusual_passes, params, replicas)
 
 
+def change_weights_after_a_forward():
+    """The simulated GPU reports a race if the CPU writes weights that are still being uploaded."""
+    model, plain = sw.shard(Untied(), params="cpu"), Untied().cuda()
+    batch, losses = tokens(0, device="cuda"), []
+    for each in (model, plain):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+        backward(each)
+        with torch.no_grad():
+            for call in (each, each.embed):
+                losses.append(call(batch))
+                optimizer.step()
+    torch.testing.assert_close(losses[:2], losses[2:])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_cpu_may_change_weights_as_soon_as_a_forward_returns(gpu_ranks, size):
+    gpu_ranks(size, change_weights_after_a_forward)
+
+
 WIDTH = 256
 BLOCK = 4 * WIDTH**2
 

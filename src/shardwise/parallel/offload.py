@@ -122,6 +122,7 @@ class ParamOffload:
     def after_forward(self, *_: Any) -> None:
         if not torch.is_grad_enabled():
             self._prefetcher.drop()
+        self._prefetcher.wait_for_uploads()  # since from now on the CPU may change the weights
 
     def _after_backward(self) -> None:
         self._prefetcher.drop()

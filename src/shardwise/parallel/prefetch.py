@@ -40,6 +40,8 @@ class Prefetcher:
         self._is_training = False
         self._last_two: tuple[Unit | None, Unit | None] = (None, None)
         self._ahead: _Upload | None = None
+        # Not counting the one ahead. A copy from a file has read its source when it is issued.
+        self._last_upload: Event | None = None
 
     def start_pass(self) -> None:
         self.drop()
@@ -57,7 +59,16 @@ class Prefetcher:
         if self._uploads(unit):
             return shard.allocate_gathered()  # FSDP2's copy of a tensor to itself does nothing
         paging.fault_in(shard.padded)
-        return shard.padded.to(self._runtime.device, non_blocking=True)
+        on_device = shard.padded.to(self._runtime.device, non_blocking=True)
+        if shard is unit.shards[-1] and not paging.is_mapped(shard.padded):
+            self._last_upload = self._runtime.record_event()
+        return on_device
+
+    def wait_for_uploads(self) -> None:
+        """Block this thread until the device has read the shards that it is going to use."""
+        if self._last_upload:
+            self._last_upload.synchronize()
+            self._last_upload = None
 
     def drop(self) -> None:
         """Free what was fetched in vain."""
@@ -79,11 +90,13 @@ class Prefetcher:
 
     def _await(self, upload: _Upload) -> None:
         try:
-            self._runtime.wait_event(upload.issued())
+            self._runtime.wait_event(arrival := upload.issued())
         except Exception:  # but not an interrupt, after which the worker goes on
             self._ahead = None
             raise
         self._ahead = None
+        if not paging.is_mapped(upload.unit.shards[0].padded):
+            self._last_upload = arrival
 
     def _prefetch_after(self, unit: Unit) -> None:
         self._successors[self._is_training, *self._last_two] = unit
