@@ -167,6 +167,20 @@ def test_the_forward_may_return_the_heads_weight(ranks, is_trained):
     ranks(2, use_a_returned_weight, is_trained)
 
 
+def fail_a_lone_call():
+    model, plain = sw.shard(Untied(), params="cpu"), Untied()
+    with pytest.raises(IndexError):
+        model.embed(tokens(0) + 1000)
+    assert all(map(is_dtensor, model.parameters()))
+    for each in (model, plain):
+        one_pass(each, tokens(0))
+    assert_close(gradients(model), gradients(plain), 1e-5)
+
+
+def test_a_failed_call_of_the_embedding_alone_leaves_the_shards(ranks):
+    ranks(2, fail_a_lone_call)
+
+
 def call_the_head_alone():
     outputs = []
     for model in (sw.shard(Untied(), params="cpu"), Untied()):

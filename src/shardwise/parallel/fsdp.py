@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.parallel.embeddings import GatherOnUse
 from shardwise.parallel.internals import is_in_backward
-from shardwise.parallel.internals.fsdp import is_in_forward, reshard, units_of
+from shardwise.parallel.internals.fsdp import is_in_forward, reset_after_error, reshard, units_of
 from shardwise.parallel.layout import can_be_sharded
 from shardwise.parallel.lockstep import Lockstep
 from shardwise.parallel.offload import ParamOffload
@@ -94,7 +94,7 @@ def apply_fsdp(
         model.register_forward_pre_hook(offload.before_forward, prepend=True)
         model.register_forward_hook(offload.after_forward)
         for module in {*embedding_and_head, *in_order[-1:]}:
-            _reshard_around_lone_calls(model, module)
+            _reshard_around_lone_calls(model, module, offload)
     guard_passes(model)
 
 
@@ -112,16 +112,27 @@ def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
             )
 
 
-def _reshard_around_lone_calls(model: nn.Module, module: nn.Module) -> None:
+def _reshard_around_lone_calls(model: nn.Module, module: nn.Module, offload: ParamOffload) -> None:
     """Only a forward of `model` notices that weights which stayed gathered have gone stale."""
 
+    def is_alone() -> bool:
+        return not (is_in_forward(model) or is_in_backward())
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def reshard_if_alone(*_: object) -> None:
-        if not (is_in_forward(model) or is_in_backward()):
+    def before(*_: object) -> None:
+        if is_alone():
             reshard(module)
 
-    module.register_forward_pre_hook(reshard_if_alone, prepend=True)
-    module.register_forward_hook(reshard_if_alone)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after(_: nn.Module, __: object, output: object) -> None:
+        if is_alone():
+            if output is None:  # as it is if the call has raised
+                reset_after_error(model)
+            reshard(module)
+            offload.after_forward()
+
+    module.register_forward_pre_hook(before, prepend=True)
+    module.register_forward_hook(after, always_call=True)
 
 
 def _average_scalars(model: nn.Module, mesh: "DeviceMesh", lockstep: Lockstep) -> None:
