@@ -230,6 +230,20 @@ def test_a_block_that_slices_would_change_runs_whole(make_block, extras, cause):
     assert unsliced_blocks(model) == ["blocks.0", "blocks.1", "blocks.2"]
 
 
+def test_an_input_that_is_handed_on_is_not_copied():
+    class HandsOn(Block):
+        def forward(self, x, bias, earlier):
+            earlier.append(x * 2)
+            return super().forward(x + bias), bias
+
+    model = sw.recompute(Stack(HandsOn), micro_batch_size=2)
+    x, bias, first = batch(), batch(seed=1), batch(seed=2)
+    earlier = [first]
+    assert model.blocks[0](x, bias, earlier)[1] is bias
+    assert earlier[0] is first
+    assert_close(earlier[1], x * 2)
+
+
 def test_a_block_that_is_given_an_object_runs_as_it_is():
     class Cache:
         uses = 0

@@ -40,9 +40,24 @@ def split(tensors: Sequence[Tensor], size: int, is_cut: Sequence[bool]) -> list[
     return list(zip(*(t.split(size) if cut else [t] * count for t, cut in pairs), strict=True))
 
 
-def join(parts: Sequence[Effects], is_cut: Sequence[bool]) -> Effects:
+def _join(
+    parts: Sequence[Effects],
+    is_cut: Sequence[bool],
+    tensors: Sequence[Tensor],
+    slices: Sequence[Sequence[Tensor]],
+) -> Effects:
+    """Concatenate the effects of a call on `slices`, which were split from `tensors`."""
+    # An input that is only handed on, like T5's position bias, must not be copied by each block.
+    inputs = {
+        tuple(map(id, pieces)): whole for whole, *pieces in zip(tensors, *slices, strict=True)
+    }
+
+    def concatenate(pieces: list[Tensor]) -> Tensor:
+        whole = inputs.get(tuple(map(id, pieces)))
+        return torch.cat(pieces) if whole is None else whole
+
     columns = zip(is_cut, *map(nested.tensors, parts), strict=True)
-    joined = iter([torch.cat(tensors) if cut else tensors[0] for cut, *tensors in columns])
+    joined = iter([concatenate(pieces) if cut else pieces[0] for cut, *pieces in columns])
     effects: Effects = nested.map_leaves(
         lambda leaf: next(joined) if isinstance(leaf, Tensor) else leaf, parts[0]
     )
@@ -51,8 +66,8 @@ def join(parts: Sequence[Effects], is_cut: Sequence[bool]) -> Effects:
 
 def run_in_slices(call: Call, tensors: Sequence[Tensor], slicing: Slicing) -> Effects:
     """Run `call` slice by slice, where no backward will follow."""
-    parts = [call.run(each) for each in split(tensors, slicing.size, slicing.inputs)]
-    return join(parts, slicing.outputs)
+    slices = _slices(tensors, slicing)
+    return _join(list(map(call.run, slices)), slicing.outputs, tensors, slices)
 
 
 def checkpoint_in_slices(
@@ -74,10 +89,10 @@ def checkpoint_in_slices(
     sums = GradientSums(modules[0].parameters() if slicing else ())
     # `checkpoint` learns from its arguments which device's random state to replay.
     device = tensors[0].new_empty(0)
-    parts = []
+    slices, parts = _slices(tensors, slicing), []
     # Autocast would keep a 16-bit copy of every block's weights until the forward ends.
     with without_autocast_cache():
-        for index, own in enumerate(_slices(tensors, slicing)):
+        for index, own in enumerate(slices):
             forward = _SliceForward(call, own, partial(inputs.take, index), state)
             # These hooks keep `device` from an enclosing checkpoint, which would otherwise have
             # to recompute up to here.
@@ -87,7 +102,7 @@ def checkpoint_in_slices(
             ):
                 parts.append(checkpoint(forward, device, use_reentrant=False))
     state.release_unchanged()
-    return join(parts, slicing.outputs) if slicing else parts[0]
+    return _join(parts, slicing.outputs, tensors, slices) if slicing else parts[0]
 
 
 def save_for_backward(tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
