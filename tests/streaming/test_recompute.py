@@ -244,6 +244,16 @@ def test_an_input_that_is_handed_on_is_not_copied():
     assert_close(earlier[1], x * 2)
 
 
+def test_a_tensor_that_a_block_keeps_holds_no_earlier_steps():
+    model, inputs = sw.recompute(Stack(KeepsAPenalty)), []
+    for _ in range(3):
+        x = batch()
+        inputs.append(weakref.ref(x.untyped_storage()))
+        outcome(model, x)
+    gc.collect()
+    assert [each() is None for each in inputs] == [True, True, False]
+
+
 def test_a_block_that_is_given_an_object_runs_as_it_is():
     class Cache:
         uses = 0

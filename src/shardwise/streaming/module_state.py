@@ -31,8 +31,12 @@ class ModuleState:
             if isinstance(tensor, Tensor) and not tensor.requires_grad
         }
 
-    def release_unchanged(self) -> None:
-        """Free the copies of large tensors that nothing has written to since."""
+    def release_unneeded(self) -> None:
+        """Free autograd graphs, and the copies of large tensors that nothing has written to."""
+        # A tensor that the last forward left would keep that forward's state, and so on back.
+        for attributes in self._attributes:
+            for name in attributes.keys() - (STANDARD_ATTRIBUTES - {BUFFERS}):
+                attributes[name] = _without_graphs(attributes[name])
         self._values = {
             key: (tensor, writes, values)
             for key, (tensor, writes, values) in self._values.items()
@@ -75,6 +79,16 @@ class ModuleState:
 
 def _writes(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else write_count(tensor)
+
+
+def _without_graphs(value: Any) -> Any:
+    def detach(each: Any) -> Any:
+        has_graph = isinstance(each, Tensor) and each.grad_fn is not None
+        return each.detach().requires_grad_() if has_graph else each
+
+    if type(value) is dict:
+        return {key: detach(each) for key, each in value.items()}
+    return type(value)(map(detach, value)) if type(value) in (list, tuple) else detach(value)
 
 
 def _copy(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def checkpoint_in_slices(
                 saved_tensors_hooks(_unchanged, _unchanged),
             ):
                 parts.append(checkpoint(forward, device, use_reentrant=False))
-    state.release_unchanged()
+    state.release_unneeded()
     return _join(parts, slicing.outputs, tensors, slices) if slicing else parts[0]
 
 
