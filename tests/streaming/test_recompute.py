@@ -254,6 +254,29 @@ def test_a_tensor_that_a_block_keeps_holds_no_earlier_steps():
     assert [each() is None for each in inputs] == [True, True, False]
 
 
+def test_the_trial_changes_no_argument():
+    class Accumulates(Block):
+        def forward(self, x, total):
+            return super().forward(x + total.add_(x))
+
+    def make():
+        return Stack(Accumulates, lambda x: [torch.zeros_like(x)])
+
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="changes its input in place"):
+        assert_close(sw.recompute(make(), micro_batch_size=2)(batch()), make()(batch()))
+
+
+def test_an_argument_that_was_made_in_inference_mode():
+    class Adds(Block):
+        def forward(self, x, table):
+            return super().forward(x + table)
+
+    with torch.inference_mode():
+        table = batch(1)
+    model = sw.recompute(Stack(Adds, lambda _: [table]), micro_batch_size=2)
+    assert_close(outcome(model, batch()), outcome(Stack(Adds, lambda _: [table]), batch()))
+
+
 def test_a_block_that_is_given_an_object_runs_as_it_is():
     class Cache:
         uses = 0

@@ -92,6 +92,8 @@ class BlockForward(ForwardOverride):
         tensors: list[Tensor],
         slicing: slices.Slicing | None,
     ) -> Effects:
+        # Such as a mask that was cached during validation, which autograd refuses to save.
+        tensors = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
         offloaded = _hidden_states(tensors) if self._settings.offload else []
         # They come back contiguous, and the recomputation must take the same path as the forward.
         tensors = [t.contiguous() if i in offloaded else t for i, t in enumerate(tensors)]

@@ -124,11 +124,13 @@ class _Trial:
         return outputs
 
     def _run(self, tensors: Sequence[Tensor]) -> Effects:
-        with torch.inference_mode(False), torch.no_grad():  # where writes are counted
-            first = tensors[0].clone()
-        writes = write_count(first)
-        effects = self._call.run([first, *tensors[1:]])
-        if write_count(first) != writes:
+        is_grad_enabled = torch.is_grad_enabled()
+        # Writes are not counted in inference mode.
+        with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+            copies = [tensor.clone() for tensor in tensors]
+        writes = list(map(write_count, copies))
+        effects = self._call.run(copies)
+        if list(map(write_count, copies)) != writes:
             raise CannotSliceError("changes its input in place")
         return effects
 
