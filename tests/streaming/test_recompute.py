@@ -184,6 +184,23 @@ class KeepsAPenalty(Block):
         return super().forward(x)
 
 
+class AddLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones(())
+
+
+class AddsALossInBackward(Block):
+    """As the routers of DeepSeek and Megatron do."""
+
+    def forward(self, x):
+        return AddLoss.apply(super().forward(x), self.mlp(x).square().mean())
+
+
 class TakesPositions(Block):
     def forward(self, x, positions):
         return super().forward(x + positions[None, :, None])
@@ -214,6 +231,7 @@ def with_a_hook():
         (KnowsItsRow, (), "gives other results"),
         (Counts, (), "gives other results"),
         (KeepsAPenalty, (), "changes KeepsAPenalty.penalty"),
+        (AddsALossInBackward, (), "a gradient of its own"),
         (with_spectral_norm, (), "changes _SpectralNorm._u|other results"),
         (with_a_hook, (), "forward hook on its MLP"),
         (TakesPositions, [torch.arange(6.0)], "fails on a part"),  # as many tokens as rows

@@ -67,7 +67,7 @@ class BlockForward(ForwardOverride):
         if size is None or rows <= size:
             return None
         is_cut = tuple(tensor.shape[:1] == (rows,) for tensor in tensors)
-        key = call.signature, is_cut, tuple(module.training for module in modules)
+        key = trial.cache_key(modules, call, tensors), is_cut
         try:
             if objects:
                 raise trial.CannotSliceError(f"is given a {objects[0]}")

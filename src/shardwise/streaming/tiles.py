@@ -65,7 +65,7 @@ class TiledForward(ForwardOverride):
     def _try(self, modules: list[nn.Module], call: Call, inputs: Tensor) -> list[bool] | None:
         """Return `Slicing.outputs`, or None if the module is not token-wise."""
         sample = inputs[(slice(_TRIAL_SIZE),) * (inputs.ndim - 1)]
-        key = call.signature, modules[0].training, tuple(size > 1 for size in sample.shape)
+        key = trial.cache_key(modules, call, [sample]), tuple(size > 1 for size in sample.shape)
         try:
             trial.require_no_hooks(modules[1:])
             if key not in self._trials:

@@ -3,13 +3,14 @@
 A trial leaves no trace: it runs on copies of the module's weights and state, and of the RNG's.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise.parallel.internals import write_count
 from shardwise.parallel.internals.modules import forward_hooks_of, parameters_replaced
@@ -51,6 +52,12 @@ def noise_like(tensor: Tensor) -> Tensor:
         return torch.randn(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
+def cache_key(modules: Sequence[nn.Module], call: Call, tensors: Sequence[Tensor]) -> Hashable:
+    """Return a key that is equal for the calls that one trial speaks for."""
+    modes = torch.is_grad_enabled(), *(module.training for module in modules)
+    return call.signature, modes, tuple(tensor.ndim for tensor in tensors)
+
+
 def try_slices(
     modules: Sequence[nn.Module],
     call: Call,
@@ -69,12 +76,12 @@ def try_slices(
         CannotSliceError: They differ, or the module cannot run in slices.
         ValueError: The module's forward changes its parameters, and so cannot be recomputed.
     """
-    params = dict(modules[0].named_parameters())
+    params, has_backward = dict(modules[0].named_parameters()), torch.is_grad_enabled()
     with torch.no_grad(), slices.without_autocast_cache(), _forked_rng(rows[0].device):
         copies = {id(p): p.detach().clone() for p in params.values() if p.is_floating_point()}
         try:
             with ModuleState(modules).restored(), parameters_replaced(modules, copies):
-                return _Trial(modules, call, rows, is_cut, whole or rows).run()
+                return _Trial(modules, call, rows, is_cut, whole or rows).run(has_backward)
         except (CannotSliceError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -101,7 +108,7 @@ class _Trial:
         self._rows, self._is_cut, self._whole = rows, is_cut, whole
         self._half = -(-len(rows[0]) // 2)
 
-    def run(self) -> list[bool]:
+    def run(self, has_backward: bool) -> list[bool]:
         rng = _rng_state(self._rows[0].device)
         whole, parts = self._run_both_ways()
         outputs = _find_cut_outputs(whole, parts)
@@ -115,6 +122,8 @@ class _Trial:
         state = ModuleState(self._modules)
         for is_first in (True, False):
             self._require_independent_rows(outputs, first_rows, poison_first=is_first)
+        if has_backward:
+            self._require_no_loss_in_backward()
         if changed := state.first_change():
             raise CannotSliceError(f"changes {changed} in forward")
 
@@ -154,6 +163,21 @@ class _Trial:
         for tensor, cut, boundary in zip(nested.tensors(effects), outputs, first_rows, strict=True):
             if (half(tensor, boundary, not poison_first) if cut else tensor).isnan().any():
                 raise CannotSliceError("computes something across the rows of its batch")
+
+    def _require_no_loss_in_backward(self) -> None:
+        """Some routers add their balancing loss's gradient in backward, as each slice would."""
+        first, *others = slices.split(self._rows, self._half, self._is_cut)[0]
+        if not first.is_floating_point():
+            return
+        # The hooks keep these activations from an enclosing checkpoint.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            first = first.detach().requires_grad_()
+            effects = self._run([first, *map(Tensor.detach, others)])
+        outputs = [tensor for tensor in nested.tensors(effects) if tensor.requires_grad]
+        zeros = list(map(torch.zeros_like, outputs))
+        (grad,) = torch.autograd.grad(outputs, first, zeros, allow_unused=True)
+        if grad is not None and grad.nan_to_num().any():
+            raise CannotSliceError("adds a gradient of its own in backward")
 
 
 def _find_cut_outputs(whole: Effects, parts: Sequence[Effects]) -> list[bool]:
