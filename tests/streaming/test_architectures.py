@@ -119,6 +119,19 @@ def test_an_encoder_and_decoder_with_shared_position_biases():
     assert_same_outcome(outcome(model, **batch), outcome(plain, **batch))
 
 
+def test_experts_with_a_capacity_are_not_tiled(monkeypatch):
+    from transformers import SwitchTransformersConfig, SwitchTransformersEncoderModel
+
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 16 * 600)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    experts = {"num_sparse_encoder_layers": 1, "num_experts": 2, "expert_capacity": 128}
+    config = SwitchTransformersConfig(vocab_size=VOCABULARY, **sizes, **experts)
+    torch.manual_seed(0)
+    plain = SwitchTransformersEncoderModel(config).eval()
+    model, tokens = sw.recompute(copy.deepcopy(plain)), torch.randint(VOCABULARY, (50, 20))
+    assert_close(model(tokens).last_hidden_state, plain(tokens).last_hidden_state)
+
+
 def test_lora_adapters_on_a_frozen_model():
     from peft import LoraConfig, get_peft_model
 

@@ -52,7 +52,7 @@ class TiledForward(ForwardOverride):
             return self.__wrapped__(inputs)
 
         tokens = [inputs.flatten(0, -2)]
-        count = math.ceil(len(tokens[0]) / max(TILE_ELEMENTS // inputs.shape[-1], 1))
+        count = math.ceil(len(tokens[0]) / _tile_tokens(inputs))
         slicing = slices.Slicing(math.ceil(len(tokens[0]) / count), [True], outputs)
         if torch.is_grad_enabled():
             load = slices.save_for_backward(tokens)
@@ -72,10 +72,16 @@ class TiledForward(ForwardOverride):
                 self._trials[key] = None
                 whole = trial.noise_like(sample)
                 tokens = [whole.flatten(0, -2)]
-                self._trials[key] = trial.try_slices(modules, call, tokens, [True], [whole])
+                self._trials[key] = trial.try_slices(
+                    modules, call, tokens, [True], [whole], repeats=_tile_tokens(inputs)
+                )
         except trial.CannotSliceError:
             return None
         return self._trials[key]
+
+
+def _tile_tokens(inputs: Tensor) -> int:
+    return max(TILE_ELEMENTS // inputs.shape[-1], 1)
 
 
 def _on_tokens(forward: Callable[[Tensor], Any], ndim: int, inputs: Tensor) -> Any:

@@ -64,6 +64,7 @@ def try_slices(
     rows: Sequence[Tensor],
     is_cut: Sequence[bool],
     whole: Sequence[Tensor] | None = None,
+    repeats: int = 0,
 ) -> list[bool]:
     """Compare `call` on two halves of `rows` with `call` on all, and return `Slicing.outputs`.
 
@@ -71,6 +72,7 @@ def try_slices(
         modules: The module that is called, and all that are inside it.
         is_cut: Which of the tensors `rows` are cut.
         whole: The same values in the shape that the module was really given, if that is another.
+        repeats: How many copies of one row must get equal results in one call, if any.
 
     Raises:
         CannotSliceError: They differ, or the module cannot run in slices.
@@ -81,7 +83,7 @@ def try_slices(
         copies = {id(p): p.detach().clone() for p in params.values() if p.is_floating_point()}
         try:
             with ModuleState(modules).restored(), parameters_replaced(modules, copies):
-                return _Trial(modules, call, rows, is_cut, whole or rows).run(has_backward)
+                return _Trial(modules, call, rows, is_cut, whole or rows).run(has_backward, repeats)
         except (CannotSliceError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -108,7 +110,7 @@ class _Trial:
         self._rows, self._is_cut, self._whole = rows, is_cut, whole
         self._half = -(-len(rows[0]) // 2)
 
-    def run(self, has_backward: bool) -> list[bool]:
+    def run(self, has_backward: bool, repeats: int) -> list[bool]:
         rng = _rng_state(self._rows[0].device)
         whole, parts = self._run_both_ways()
         outputs = _find_cut_outputs(whole, parts)
@@ -130,6 +132,10 @@ class _Trial:
         if is_random:  # Slices draw other dropout masks.
             self._modules[0].eval()
             _require_close(*self._run_both_ways())
+        if repeats:  # They all choose one expert, which overflows if it has a capacity.
+            output = nested.tensors(self._run([self._rows[0][:1].expand(repeats, -1)]))[0]
+            if not _are_close(output[-1], output[0]):
+                raise CannotSliceError("gives other results for equal rows")
         return outputs
 
     def _run(self, tensors: Sequence[Tensor]) -> Effects:
