@@ -201,9 +201,14 @@ class AddsALossInBackward(Block):
         return AddLoss.apply(super().forward(x), self.mlp(x).square().mean())
 
 
-class TakesPositions(Block):
-    def forward(self, x, positions):
-        return super().forward(x + positions[None, :, None])
+class TakesWeights(Block):
+    def forward(self, x, weights):
+        return super().forward(x * (weights / weights.max())[:, None, None])
+
+
+class TakesFlatRows(Block):
+    def forward(self, x, flat):
+        return super().forward(x + flat.view_as(x))
 
 
 class TakesLengths(Block):
@@ -234,7 +239,8 @@ def with_a_hook():
         (AddsALossInBackward, (), "a gradient of its own"),
         (with_spectral_norm, (), "changes _SpectralNorm._u|other results"),
         (with_a_hook, (), "forward hook on its MLP"),
-        (TakesPositions, [torch.arange(6.0)], "fails on a part"),  # as many tokens as rows
+        (TakesWeights, [torch.tensor([1.0, 1, 2, 1, 1, 1])], "other results"),
+        (TakesFlatRows, [torch.ones(6 * 2, 3, WIDTH)], "fails on a part"),
         (TakesLengths, [[1, 1, 2, 3, 4, 5]], "an item for each row"),
         (lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0.0), (), "other results"),
     ],
@@ -293,6 +299,19 @@ def test_an_argument_that_was_made_in_inference_mode():
         table = batch(1)
     model = sw.recompute(Stack(Adds, lambda _: [table]), micro_batch_size=2)
     assert_close(outcome(model, batch()), outcome(Stack(Adds, lambda _: [table]), batch()))
+
+
+def test_a_table_that_is_as_long_as_the_batch_is_shared():
+    class TakesPositions(Block):
+        def forward(self, x, scales, positions):
+            return super().forward(x * scales + positions[None, :, None])
+
+    def make():
+        return Stack(TakesPositions, lambda x: [x[:, :1].cos(), torch.arange(6.0)])
+
+    model = sw.recompute(make(), micro_batch_size=2)
+    for rows in (6, 5):
+        assert_close(outcome(model, batch(rows)), outcome(make(), batch(rows)))
 
 
 def test_a_block_that_is_given_an_object_runs_as_it_is():

@@ -1,7 +1,8 @@
 """A block's forward under `recompute`: what it slices, and where its inputs wait for backward."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,10 @@ from shardwise.streaming import nested, slices, trial
 from shardwise.streaming.calls import Call, Effects, apply_effects
 from shardwise.streaming.host_inputs import HostInputs
 from shardwise.streaming.override import ForwardOverride
+
+# Bounds on a trial's search: for the tensors to cut, and for two rows that differ.
+_MOST_WAYS = 8
+_MOST_ROWS = 256
 
 
 @dataclass
@@ -32,8 +37,8 @@ class BlockForward(ForwardOverride):
     def __init__(self, block: nn.Module, settings: BlockSettings) -> None:
         super().__init__(block)
         self._settings = settings
-        #: For each kind of call, `Slicing.outputs`, or why it cannot be sliced.
-        self._trials: dict[Any, list[bool] | str] = {}
+        #: For each kind of call, how it is sliced, or why it cannot be.
+        self._trials: dict[Any, slices.Slicing | str] = {}
         #: Whether it has had to run a batch of several micro-batches whole.
         self.ran_unsliced = False
 
@@ -66,24 +71,24 @@ class BlockForward(ForwardOverride):
         rows = len(tensors[0]) if tensors and tensors[0].ndim else 0
         if size is None or rows <= size:
             return None
-        is_cut = tuple(tensor.shape[:1] == (rows,) for tensor in tensors)
-        key = trial.cache_key(modules, call, tensors), is_cut
+        may_have_rows = tuple(tensor.shape[:1] == (rows,) for tensor in tensors)
+        key = trial.cache_key(modules, call, tensors), may_have_rows
         try:
             if objects:
                 raise trial.CannotSliceError(f"is given a {objects[0]}")
             _require_no_list_of_rows(call, rows)
             trial.require_no_hooks(modules[1:])
         except trial.CannotSliceError as error:
-            outputs: list[bool] | str = str(error)
+            outcome: slices.Slicing | str = str(error)
         else:
             if key not in self._trials:
-                self._trials[key] = _try_two_rows(modules, call, tensors, is_cut)
-            outputs = self._trials[key]
-        if isinstance(outputs, str):
+                self._trials[key] = _try_two_rows(modules, call, tensors, size)
+            outcome = self._trials[key]
+        if isinstance(outcome, str):
             self.ran_unsliced = True
-            self._warn(f"{outputs}, so it runs each batch whole, not by micro_batch_size")
+            self._warn(f"{outcome}, so it runs each batch whole, not by micro_batch_size")
             return None
-        return slices.Slicing(size, is_cut, outputs)
+        return outcome
 
     def _checkpoint(
         self,
@@ -127,13 +132,43 @@ class BlockForward(ForwardOverride):
 
 
 def _try_two_rows(
-    modules: list[nn.Module], call: Call, tensors: list[Tensor], is_cut: Sequence[bool]
-) -> list[bool] | str:
-    first, *others = (t[:2] if cut else t for t, cut in zip(tensors, is_cut, strict=True))
-    try:
-        return trial.try_slices(modules, call, [trial.noise_like(first), *others], is_cut)
-    except trial.CannotSliceError as error:
-        return str(error)
+    modules: list[nn.Module], call: Call, tensors: list[Tensor], size: int
+) -> slices.Slicing | str:
+    """Return how to slice a call, or why it cannot be sliced."""
+    causes = []
+    for is_cut in itertools.islice(_ways_to_cut(tensors), _MOST_WAYS):
+        step = _most_different_row(list(itertools.compress(tensors, is_cut)))
+        pairs = zip(tensors, is_cut, strict=True)
+        first, *others = (tensor[: step + 1 : step] if cut else tensor for tensor, cut in pairs)
+        try:
+            outputs = trial.try_slices(modules, call, [trial.noise_like(first), *others], is_cut)
+            return slices.Slicing(size, is_cut, outputs)
+        except trial.CannotSliceError as error:
+            causes.append(str(error))
+            if error.__cause__ is None:  # The block ran, so the shapes were right.
+                break
+    return causes[0]
+
+
+def _ways_to_cut(tensors: Sequence[Tensor]) -> Iterator[list[bool]]:
+    """Yield which tensors may have rows: all that are as long as the batch, and then fewer.
+
+    A table of positions or heads is that long by chance.
+    """
+    first = tensors[0].shape
+    shapes = dict.fromkeys(
+        t.shape for t in tensors if t.shape[:1] == first[:1] and t.shape != first
+    )
+    for count in range(len(shapes) + 1):
+        for shared in itertools.combinations(shapes, count):
+            yield [t.shape[:1] == first[:1] and t.shape not in shared for t in tensors]
+
+
+def _most_different_row(tensors: Sequence[Tensor]) -> int:
+    """Return the row to try beside the first, since equal rows would hide a maximum or a mean."""
+    others = [tensor for tensor in tensors[1:] if type(tensor) is Tensor]  # no mask is to be built
+    rows = range(len(tensors[0]) - 1, 0, -1)[:_MOST_ROWS]
+    return min(rows, key=lambda row: sum(torch.equal(each[0], each[row]) for each in others))
 
 
 def _require_no_list_of_rows(call: Call, rows: int) -> None:

@@ -27,7 +27,10 @@ _OUTLIERS = 0.05
 
 
 class CannotSliceError(Exception):
-    """Its message completes a sentence whose subject is the module."""
+    """Its message completes a sentence whose subject is the module.
+
+    It has a `__cause__` if the module itself raised an error.
+    """
 
 
 def is_plain_value(value: Any) -> bool:
@@ -87,7 +90,7 @@ def try_slices(
         except (CannotSliceError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise CannotSliceError(f"fails on a part of its batch ({error})") from None
+            raise CannotSliceError(f"fails on a part of its batch ({error})") from error
         finally:
             for name, param in params.items():
                 if id(param) in copies and not _are_identical(param, copies[id(param)]):
