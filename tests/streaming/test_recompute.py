@@ -4,8 +4,10 @@ import copy
 import gc
 import inspect
 import pickle
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -99,6 +101,23 @@ def test_dropout_repeats_its_masks_and_the_trial_draws_none():
     ):
         torch.manual_seed(1)
         results.append((outcome(model, batch()), torch.rand(1)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_draws_from_python_and_numpy_are_repeated(generator):
+    class Jitters(Block):
+        def forward(self, x):
+            return super().forward(x * generator.random() if self.training else x)
+
+    class BySlices(Jitters):
+        def forward(self, x):
+            return torch.cat([Jitters.forward(self, rows) for rows in x.split(2)])
+
+    results = []
+    for model in (sw.recompute(Stack(Jitters), micro_batch_size=2), Stack(BySlices)):
+        generator.seed(0)
+        results.append((outcome(model, batch()), generator.random()))
     assert_close(*results)
 
 

@@ -5,7 +5,7 @@ one, and gradients also reach a module through tensors that leave it by a side d
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.parallel.internals.modules import parameters_replaced
-from shardwise.streaming import nested
+from shardwise.streaming import host_rng, nested
 from shardwise.streaming.calls import Call, Effects
 from shardwise.streaming.gradient_sums import GradientSums
 from shardwise.streaming.module_state import ModuleState
@@ -177,11 +177,15 @@ class _SliceForward:
         self._tensors: Sequence[Tensor] | None = tensors
         self._reload = reload
         self._state = state
+        self._rng: host_rng.State | None = None  # unless the forward drew from it
 
     def __call__(self, _: Tensor) -> Effects:
         tensors, self._tensors = self._tensors, None
         if tensors is not None:
-            return self._call.run(tensors)
+            rng = host_rng.get_state()
+            effects = self._call.run(tensors)
+            self._rng = None if rng == host_rng.get_state() else rng
+            return effects
         tensors = self._reload()
-        with self._state.restored():
+        with self._state.restored(), host_rng.forked(self._rng) if self._rng else nullcontext():
             return self._call.run(tensors)

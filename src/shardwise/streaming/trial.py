@@ -14,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise.parallel.internals import write_count
 from shardwise.parallel.internals.modules import forward_hooks_of, parameters_replaced
-from shardwise.streaming import nested, slices
+from shardwise.streaming import host_rng, nested, slices
 from shardwise.streaming.calls import RECORDING_MODULE, Call, Effects
 from shardwise.streaming.module_state import ModuleState
 
@@ -118,7 +118,7 @@ class _Trial:
         whole, parts = self._run_both_ways()
         outputs = _find_cut_outputs(whole, parts)
         first_rows = [len(tensor) if tensor.ndim else 0 for tensor in nested.tensors(parts[0])]
-        is_random = not all(map(torch.equal, rng, _rng_state(self._rows[0].device)))
+        is_random = rng != _rng_state(self._rows[0].device)
         if not is_random:
             _require_close(whole, parts)
         del whole, parts
@@ -226,16 +226,16 @@ def _are_identical(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
-def _rng_state(device: torch.device) -> list[Tensor]:
+def _rng_state(device: torch.device) -> list[Any]:
     on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *on_gpu]
+    return [host_rng.get_state(), *(state.tolist() for state in (torch.get_rng_state(), *on_gpu))]
 
 
 @contextmanager
 def _forked_rng(device: torch.device) -> Iterator[None]:
     """Draw from a fixed seed, so that a resumed run comes to the same decision."""
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng(gpus), host_rng.forked(host_rng.get_state()):
         torch.default_generator.manual_seed(0)
         for gpu in gpus:
             with torch.cuda.device(gpu):
