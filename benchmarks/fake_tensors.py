@@ -1,7 +1,7 @@
 """Runs real code on fake tensors, which have shapes but no memory, and counts their bytes."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardwise.parallel.worker import Worker
 from shardwise.storage import arena
 from shardwise.storage.extents import Extent
 
@@ -74,7 +75,13 @@ def tracing(device: torch.device) -> Iterator[LiveBytes]:
         live.host_arenas += nbytes
         return torch.empty(nbytes, dtype=torch.uint8)
 
+    def run_at_once(_: Worker, job: Callable[[], Any]) -> Callable[[], Any]:
+        result = job()
+        return lambda: result
+
     with (
+        # Fake tensors are not thread-safe. The training thread allocates for these jobs anyway.
+        patch.object(Worker, "submit", run_at_once),
         patch.object(arena, "_map_host_memory", map_host_memory),
         patch.object(arena.Arena, "_pin", return_value=None),
         patch.object(Extent, "tensor", lambda own: torch.empty(own.numel, dtype=own.dtype)),

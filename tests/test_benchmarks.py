@@ -101,6 +101,13 @@ def test_recompute_is_timed_beside_torchs_checkpointing(tmp_path: Path) -> None:
     assert [row["ratio"] for row in rows] == [r["seconds"] / r["baseline_seconds"] for r in rows]
 
 
+@pytest.mark.gpu
+def test_a_trace_of_a_streamed_step_agrees_with_the_planner(tmp_path: Path) -> None:
+    tables = run_command(tmp_path, "--suites", "planner-trace", "--rows", "*-two-blocks")
+    (row,) = tables["planner/traced"]["rows"].values()
+    assert row["planned"] == pytest.approx(row["with_workspace"], rel=0.05)
+
+
 def test_zenflow_is_timed_over_whole_windows_after_its_first_two(monkeypatch) -> None:
     counts, time_steps = [], training_step.time_steps
 

@@ -20,13 +20,16 @@ from benchmarks.report import Column, Result, Table, progress
 
 GIB = 2**30
 GPU_BYTES, HOST_BYTES = 24 * GIB, 100 * GIB
-LLAMA_8B = Job(4096, 14336, layers=32, heads=32, kv_heads=8, vocabulary=128_256)
-LONG = replace(LLAMA_8B, batch=1, sequence=131_072)
+LONG = replace(JOBS["8b"], batch=1, sequence=131_072)
 # A job, and the flags that the planner is given beside compact state and checkpointing.
 TRACES: dict[str, tuple[Job, dict[str, str]]] = {
+    "two-blocks": (
+        replace(JOBS["8b"], layers=2, vocabulary=8000, batch=1, sequence=16_384),
+        {"params": "cpu"},
+    ),
     "8b-1x131072": (LONG, {"params": "cpu"}),
     "8b-1x131072-resident": (LONG, {}),
-    "8b-16x4096": (replace(LLAMA_8B, batch=16, sequence=4096), {"params": "cpu"}),
+    "8b-16x4096": (replace(JOBS["8b"], batch=16, sequence=4096), {"params": "cpu"}),
     "3b-on-device": (JOBS["3b"], {"params": "device", "tier": "cpu"}),
 }
 ROWS = [f"shardwise-trace-{name}" for name in TRACES]
