@@ -38,3 +38,11 @@ def test_the_last_of_two_values_counts_with_a_note(tmp_path, capsys):
     note, error = capsys.readouterr().err.splitlines()[:2]
     assert note == "note: --to is given twice, as nonsense and dcp; the last one counts"
     assert "nonsense" not in error
+
+
+@pytest.mark.parametrize("command", ["finetune", "plan"])
+def test_help_lists_every_flag_in_a_group(capsys, command):
+    assert main([command, "--help"]) == 0
+    grouped, others = capsys.readouterr().out.split("\nOther:\n")
+    assert "\nOptimizer:\n  --optimizer " in grouped
+    assert [line.split()[0] for line in others.splitlines()] == ["--help"]

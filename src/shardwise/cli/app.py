@@ -13,6 +13,7 @@ from shardwise.cli.command import Command
 from shardwise.cli.doctor import doctor
 from shardwise.cli.failure import fail
 from shardwise.cli.finetune import finetune
+from shardwise.cli.help_groups import GroupedCommand
 from shardwise.cli.plan import plan
 from shardwise.errors import explain
 
@@ -25,12 +26,13 @@ _UsageError: Any = typer.BadParameter.__base__
 
 # Rich's help table cuts long flag names short at 80 columns.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(finetune)
-app.command()(plan)
+app.command(cls=GroupedCommand)(finetune)
+app.command(cls=GroupedCommand)(plan)
 app.command()(doctor)
 app.add_typer(checkpoint.app, name="checkpoint")
 for _registered in (*app.registered_commands, *checkpoint.app.registered_commands):
-    _registered.cls = Command
+    if _registered.cls is not GroupedCommand:
+        _registered.cls = Command
 
 
 @app.callback()
