@@ -142,7 +142,7 @@ class InFile(Array):
         if self._is_contiguous:
             self._read_storage(range(self._first + start, self._first + stop), out)
             return
-        for box, target in _boxes(self, start, stop, out):
+        for box, target in boxes_to_fill(self, start, stop, out):
             self._gather(box, target)
 
     def _gather(self, box: Box, target: npt.NDArray[Any]) -> None:
@@ -225,7 +225,7 @@ class Tiled(Array):
         self._reached = list(accumulate((box.rows.stop for box, _ in self._tiles), max))
 
     def fill(self, start: int, stop: int, out: Bytes) -> None:
-        for box, target in _boxes(self, start, stop, out):
+        for box, target in boxes_to_fill(self, start, stop, out):
             low = bisect_right(self._reached, box.rows.start)
             for tile, open_tile in self._tiles[low : bisect_left(self._starts, box.rows.stop)]:
                 if overlap := tile.overlap(box):
@@ -240,7 +240,7 @@ class Tiled(Array):
                         place[...] = data.view(place.dtype).reshape(place.shape)
 
 
-def _boxes(
+def boxes_to_fill(
     array: Array, start: int, stop: int, out: Bytes
 ) -> Iterator[tuple[Box, npt.NDArray[Any]]]:
     """Split a run into boxes, and yield each with the view of `out` that it should fill."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.contents import Contents, Hints, step_array
-from shardwise.formats.huggingface.model_order import model_order
+from shardwise.formats.huggingface.pretrained_models import model_order
 
 #: For each group and position, what is known of the parameter, such as its shape. None matches any.
 Signatures = Sequence[Sequence[Hashable | None]]
