@@ -3,20 +3,23 @@
 import copy
 import os
 import shutil
-from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from shardwise.checkpoint.gather import stream_to_first_rank
-from shardwise.checkpoint.live import LiveState, live_state_to_save
+from shardwise.checkpoint.live import live_state_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.checkpoint.tensors import bytes_of, file_dtype
+from shardwise.checkpoint.weight_files import Arriving, WeightFiles
+from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.arrays.boxes import Box
 from shardwise.formats.errors import CheckpointError, failing_to
+from shardwise.formats.huggingface.pretrained_models import Stored, is_pretrained, own_class
 from shardwise.formats.huggingface.publishing import STAGING, finish_publishing, publish
-from shardwise.formats.huggingface.safetensors_writer import INDEX, lay_out
+from shardwise.formats.huggingface.source_layout import SourceLayout
 from shardwise.formats.values import dotted
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
@@ -27,9 +30,10 @@ from shardwise.parallel.structure import parameter_names, unwrap
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Write a model's weights as safetensors, for inference. Call on every rank.
 
-    The weights keep the model's dtype, and a Hugging Face model's config is written with them. Rank
-    0 receives and writes 16 MiB at a time, so no rank holds the whole model. To resume training
-    later, use `save` instead.
+    The weights keep the model's dtype. A Hugging Face model's get the names and the layout that
+    `save_pretrained` gives them, and its config is written too. Rank 0 receives and writes 16 MiB
+    at a time, and holds a tensor whole only to convert it, such as one layer's stacked experts. To
+    resume training later, use `save` instead.
 
     Args:
         path: The folder to write, which is created if necessary. Weights already in it are replaced
@@ -45,11 +49,11 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
         >>> sw.export("run/final", model)
         >>> model = AutoModelForCausalLM.from_pretrained("run/final")
     """
-    _require_flushed(model)
+    require_flushed(model)
     export_weights(path, model)
 
 
-def _require_flushed(model: nn.Module) -> None:
+def require_flushed(model: nn.Module) -> None:
     own = parameter_names(model).keys()
     for optimizer in live_optimizers:
         if (
@@ -63,41 +67,38 @@ def _require_flushed(model: nn.Module) -> None:
             )
 
 
-def export_weights(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """`export`, for the weights inside a checkpoint, whose optimizer state has deferred updates."""
+def export_weights(
+    path: str | os.PathLike[str], model: nn.Module, layout: SourceLayout | None = None
+) -> None:
+    """`export`, even if updates are deferred, and in a source model's `layout` if one is given."""
     folder = Path(path)
     staging = folder / STAGING
     live = together(lambda: live_state_to_save(model, None), CheckpointError)
     if live.values:
         raise CheckpointError(f"{dotted(next(iter(live.values)))} is not a tensor; use sw.save")
     assignments = assign(on_every_rank(lambda: holdings(live), CheckpointError))
-    names = _names_to_write(unwrap(model), live)
-    places: dict[str, tuple[Path, int]] = {}
+    weights = {
+        str(address[1]): Arriving(tuple(tensor.shape), file_dtype(tensor.dtype))
+        for address, tensor in live.tensors.items()
+    }
+    weights |= {alias: weights[name] for alias, name in live.ties.items()}
+    files: WeightFiles
 
     def start() -> None:
+        nonlocal files
+        own = unwrap(model)
+        tensors = layout.arrange(weights, own) if layout else _as_saved(weights, own)
         finish_publishing(folder)
         with failing_to(f"export to {folder}"):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
-            described = {
-                name: (part.shape, file_dtype(part.dtype))
-                for part in assignments
-                for name in names[part.address[1]]
-            }
-            files, index = lay_out(described)
-            for file, (header, starts) in files.items():
-                (staging / file).write_bytes(header)
-                places.update({name: (staging / file, at) for name, at in starts.items()})
-            if index:
-                (staging / INDEX).write_bytes(index)
-            _write_configs(unwrap(model), staging)
+            files = WeightFiles(staging, tensors)
+            write_configs(own, staging)
 
     def write(assignment: Assignment, values: Tensor) -> None:
         skipped = assignment.box.start_in(Box.whole(assignment.shape)) * values.element_size()
-        for file, start in map(places.__getitem__, names[assignment.address[1]]):
-            with failing_to(f"export to {folder}"), file.open("r+b") as opened:
-                opened.seek(start + skipped)
-                opened.write(bytes_of(values).data)
+        with failing_to(f"export to {folder}"):
+            files.add(weights[str(assignment.address[1])], skipped, bytes_of(values))
 
     try:
         on_first_rank(start, CheckpointError)
@@ -109,28 +110,23 @@ def export_weights(path: str | os.PathLike[str], model: nn.Module) -> None:
     on_first_rank(lambda: publish(staging, folder), CheckpointError)
 
 
-def _names_to_write(model: nn.Module, live: LiveState) -> dict[str | int, list[str]]:
-    """Map each tensor to the names to write it under, omitting ties that transformers restores."""
-    names: dict[str | int, list[str]] = defaultdict(list)
-    for _, name in live.tensors:
-        names[name].append(str(name))
-    for alias, name in live.ties.items():
-        names[name].append(alias)
+def _as_saved(weights: Mapping[str, Array], model: nn.Module) -> dict[str, Stored]:
+    """The tensors that `save_pretrained` would write, or for other models all of `weights`."""
     retied = getattr(model, "all_tied_weights_keys", None) or {}
-    return {
-        first: [name for name in same if retied.get(name) not in same]
-        for first, same in names.items()
-    }
+    kept = {n: w for n, w in weights.items() if weights.get(retied.get(n, "")) is not w}
+    if not is_pretrained(model):
+        return {name: Stored.of(weight) for name, weight in kept.items()}
+    from shardwise.formats.huggingface.conversions import to_files
+
+    return to_files(model, kept)
 
 
-def _write_configs(model: Any, folder: Path) -> None:
+def write_configs(model: Any, folder: Path) -> None:
     """Write the config and generation config, if `model` is a Hugging Face model."""
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return
     config = copy.deepcopy(model.config)
-    # FSDP2 swaps the module's class for a generated subclass.
-    own = next(c for c in type(model).__mro__ if not c.__module__.startswith("torch.distributed"))
-    config.architectures = [own.__name__]
+    config.architectures = [own_class(model).__name__]
     config.dtype = next(param.dtype for param in model.parameters() if param.is_floating_point())
     config.save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:

@@ -30,7 +30,7 @@ from shardwise.parallel.collectives import world_size
 from shardwise.parallel.meta import mark_loaded, materialize
 from shardwise.parallel.ranks import rank, together
 from shardwise.parallel.replacement import follow_replacements
-from shardwise.parallel.structure import parameter_names
+from shardwise.parallel.structure import parameter_names, unwrap
 from shardwise.schedule.rule import AuxState
 from shardwise.schedule.state.aux_state import read_aux_state
 from shardwise.schedule.state.spec import MASTER_EXTRA_NAMES, saved_fields
@@ -45,6 +45,7 @@ def load(
     checkpoint` reads. One that is damaged, or of another model, raises `CheckpointError` on every
     rank before anything is overwritten.
 
+    The weights of a Hugging Face model are renamed, stacked and split as `from_pretrained` does it.
     A model on the meta device gets its memory here, so that no rank ever holds more than its part.
 
     Args:
@@ -62,11 +63,15 @@ def load(
 
 
 def load_contents(
-    open_contents: Callable[[Hints], Contents], model: nn.Module, optimizer: AnyOptimizer | None
+    open_contents: Callable[[Hints], Contents],
+    model: nn.Module,
+    optimizer: AnyOptimizer | None,
+    *,
+    ignore_unexpected: bool = False,
 ) -> dict[str, Any]:
     base = unwrap_optimizer(optimizer)
 
-    def open_and_verify() -> Contents:
+    def open_and_verify() -> tuple[Contents, list[Any] | None]:
         check_types(model, base)
         with _ignoring_failure(base):
             weights = live_state(model, None)
@@ -74,16 +79,22 @@ def load_contents(
         hints = Hints([*names, *weights.ties], base and _group_names(model, base), base is not None)
         contents = open_contents(hints)
         verify(contents.checksums, rank(), world_size())
+        contents, transforms = matching.convert_weights(contents, model, weights)
         contents = matching.follow_names(contents, model, weights)
+        if ignore_unexpected:
+            contents = matching.without_unexpected(contents, weights)
         if base is not None:
             _require_optimizer(contents)
         matching.check_model(contents, weights, matching.base_weights(model))
-        return contents
+        return contents, transforms
 
-    contents = together(open_and_verify, CheckpointError)
+    contents, transforms = together(open_and_verify, CheckpointError)
     prepared = together(lambda: _Load(contents, model, base), CheckpointError)
     together(prepared.run, CheckpointError)
     mark_loaded(model)
+    if transforms is not None:
+        # As `from_pretrained` does, so that a save or an export undoes just these.
+        vars(unwrap(model)).setdefault("_weight_conversions", transforms)
     return prepared.extra
 
 

@@ -13,6 +13,7 @@ from shardwise.checkpoint.tensors import torch_dtype
 from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.contents import Contents
 from shardwise.formats.errors import CheckpointError, some
+from shardwise.formats.huggingface.pretrained_models import is_pretrained
 from shardwise.formats.values import Address, dotted, have_same_values
 from shardwise.parallel.structure import is_peft, plain_name, unwrap
 
@@ -40,6 +41,36 @@ def follow_names(contents: Contents, model: nn.Module, live: LiveState) -> Conte
     weights = contents.weights()
     first = {name: weights[alias] for alias, name in live.ties.items() if alias in weights}
     return replace(contents, model=first | weights, ties={})
+
+
+def convert_weights(
+    contents: Contents, model: nn.Module, live: LiveState
+) -> tuple[Contents, list[Any] | None]:
+    """Stack, split and rename the weights in a Hugging Face model's files as transformers does.
+
+    Also return the transforms that this took, or None if `contents` are no such files.
+    """
+    model, own = unwrap(model), {*live.model_names, *live.ties}
+    if contents.is_ours or contents.state or not is_pretrained(model):
+        return contents, None
+    saved = contents.without_wrappers(own).weights()
+    if contents.format != "hf" and live.model_names <= saved.keys():
+        return contents, None
+    from shardwise.formats.huggingface.conversions import from_files
+
+    try:
+        found = from_files(model, saved, own)
+    except CheckpointError as error:
+        raise CheckpointError(f"{contents.path} does not suit the model: {error}") from error
+    return replace(contents, model=found.weights, ties={}), found.transforms
+
+
+def without_unexpected(contents: Contents, live: LiveState) -> Contents:
+    """Drop the weights that the model does not hold, if the checkpoint has all that it does."""
+    if not live.model_names <= contents.model.keys():
+        return contents
+    own = {*live.model_names, *live.ties}
+    return replace(contents, model={n: w for n, w in contents.model.items() if n in own})
 
 
 def base_weights(model: nn.Module) -> set[str]:

@@ -17,8 +17,19 @@ from shardwise.formats.deepspeed.target import Request, resolve_target
 from shardwise.formats.deepspeed.writer import write_deepspeed
 from shardwise.formats.errors import CheckpointError, failing_to
 from shardwise.formats.huggingface import adapters
-from shardwise.formats.huggingface.folders import add_side_files, side_checksums
-from shardwise.formats.huggingface.safetensors_writer import CONFIG, write_hf, write_safetensors
+from shardwise.formats.huggingface.folders import (
+    add_side_files,
+    side_checksums,
+    without_training_state,
+)
+from shardwise.formats.huggingface.model_writer import write_hf
+from shardwise.formats.huggingface.safetensors_writer import CONFIG, write_safetensors
+from shardwise.formats.huggingface.source_layout import (
+    LAYOUT,
+    SOURCE_FOLDER,
+    UNTRAINED,
+    SourceLayout,
+)
 from shardwise.formats.io.destination import check_destination, staged
 from shardwise.formats.io.json_files import read_json
 from shardwise.formats.io.output import write_files
@@ -42,8 +53,6 @@ _TARGETS_OF_OPTION = {
 }
 _MOST_RANKS = 1 << 16
 _NUMERIC_OPTIONS = {"betas", "eps", "initial_lr", "lr", "momentum", "weight_decay"}
-# Side files with these endings hold training state, so `--to hf` does not copy them.
-_TRAINING_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
 
 PathLike = str | os.PathLike[str]
 Groups = Sequence[Sequence[str] | Mapping[str, Any]]
@@ -128,6 +137,7 @@ def convert(
         request = Request(world_size, stage, weights_dtype, own, buffers, groups is not None)
         target = resolve_target(contents, request)
     elif to == "hf":
+        layout = _take_source_layout(contents)
         _choose_model_files(contents, Path(config) if config else None)
     copied = side_checksums(() if to == "torch" else contents.side_files.values())
     verify(contents.checksums + copied, progress=progress)
@@ -136,7 +146,7 @@ def convert(
         if to == "deepspeed":
             notes = write_deepspeed(target, path, progress)
         elif to == "hf":
-            notes = write_hf(contents, path, weights_dtype, progress)
+            notes = write_hf(contents, path, weights_dtype, layout, progress)
         else:
             write = {"dcp": write_dcp, "torch": _write_torch, "safetensors": write_safetensors}[to]
             notes = write(contents, path, progress)
@@ -189,6 +199,20 @@ def _check_numbers(group: Mapping[str, Any], where: str) -> None:
             raise ValueError(f"{where} has {key} {group[key]!r}, which is not a finite number")
 
 
+def _take_source_layout(contents: Contents) -> SourceLayout | None:
+    """Make the config and tokenizer in a checkpoint of `finetune` side files, and read the rest."""
+    prefix, files = f"{SOURCE_FOLDER}/", contents.side_files
+    if not (nested := [name for name in files if name.startswith(prefix)]):
+        return None
+    own = {name.removeprefix(prefix): files.pop(name) for name in nested}
+    if missing := {LAYOUT, UNTRAINED} - own.keys():
+        raise CheckpointError(f"{contents.path} lacks {prefix}{min(missing)}")
+    del own[UNTRAINED]
+    layout = SourceLayout.read(own.pop(LAYOUT).parent)
+    contents.side_files = own | files
+    return layout
+
+
 def _choose_model_files(contents: Contents, config: Path | None) -> None:
     if config and config.is_dir():
         read_json(config / CONFIG)
@@ -198,17 +222,14 @@ def _choose_model_files(contents: Contents, config: Path | None) -> None:
     elif config:
         read_json(config)
         contents.side_files[CONFIG] = config
-    own = contents.side_files
-    contents.side_files = {
-        n: file for n, file in own.items() if not n.endswith(_TRAINING_STATE_SUFFIXES)
-    }
+    contents.side_files = without_training_state(contents.side_files)
 
 
 def _copy_side_files(contents: Contents, folder: Path, *, with_adapter: bool) -> None:
     for name, file in contents.side_files.items():
         if not (folder / name).exists() and (with_adapter or name != adapters.WEIGHTS):
             with failing_to(f"copy {file}"):
-                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, folder / name)
 
 

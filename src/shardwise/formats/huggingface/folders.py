@@ -5,16 +5,18 @@ the others, such as the config and the tokenizer, which a conversion copies unch
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from shardwise.formats.contents import Contents, Hints
 from shardwise.formats.dcp.manifest import MANIFEST
 from shardwise.formats.dcp.reader import DcpFolder
-from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, some
+from shardwise.formats.errors import CheckpointError, MissingFilesError, blaming, inside, some
 from shardwise.formats.huggingface import adapters, safetensors_reader
-from shardwise.formats.huggingface.safetensors_writer import INDEX
+from shardwise.formats.huggingface.pretrained_models import is_pretrained, may_convert, meta_model
+from shardwise.formats.huggingface.safetensors_writer import CONFIG, INDEX
+from shardwise.formats.huggingface.source_layout import SOURCE_FOLDER
 from shardwise.formats.io.json_files import read_json
 from shardwise.formats.io.spans import ZIP_MAGIC, Checksum, Span
 from shardwise.formats.state.merging import merge
@@ -26,16 +28,14 @@ SCHEDULER = "scheduler.pt"
 #: The subfolder of a Trainer checkpoint in which `sw.Trainer` saves the model and optimizer.
 OURS_IN_TRAINER = "shardwise"
 
+_PRETRAINED = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # In order of preference. A star stands for the rank.
 _WEIGHTS = (
     "pytorch_model_fsdp_0",
     "pytorch_model_fsdp.bin",
     "pytorch_model_fsdp_0_rank*.bin",
     "pytorch_model_fsdp_rank*.bin",
-    "model.safetensors",
-    INDEX,
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
+    *_PRETRAINED,
     adapters.WEIGHTS,
 )
 _OPTIMIZERS = ("optimizer_0", "optimizer.bin", "optimizer.pt", "optimizer_0_rank*.bin")
@@ -92,14 +92,48 @@ def read_folder(folder: Path, hints: Hints) -> Contents:
         tree["optimizer"] = _read_part(contents, optimizer, "optimizer")
     if optimizer or "fsdp" in weights[0].name:
         contents.format = "trainer" if (folder / TRAINER_STATE).exists() else "accelerate"
+    if contents.format == "trainer" and index.name in _PRETRAINED:
+        tree["model"] = _as_in_memory(tree["model"], folder / CONFIG)
     return interpret(contents, tree, hints, optimizer[0] if optimizer else None)
 
 
-def add_side_files(contents: Contents, folder: Path) -> None:
-    """List the side files, and add the scheduler's and Trainer's state to `contents.extra`."""
+def _as_in_memory(saved: dict[str, Any], config: Path) -> dict[str, Any]:
+    """Undo the conversions of `save_pretrained`, which Trainer's optimizer state has not had."""
+    if not (config.is_file() and may_convert(read_json(config))):
+        return saved
+    if not is_pretrained(model := meta_model(config, len(saved))):
+        return saved
+    from shardwise.formats.huggingface.conversions import from_files
+
+    return from_files(model, saved, model.state_dict()).weights
+
+
+def pretrained_files(folder: Path, named: str | None = None) -> list[Path]:
+    """The files that `from_pretrained` reads weights from, unless the config has `named` one."""
+    files = [inside(folder, named, folder / CONFIG)] if named else _find(folder, _PRETRAINED)
+    if not files:
+        raise CheckpointError(f"{folder} has no {_PRETRAINED[0]}")
+    if files[0].name.endswith(".index.json"):
+        return sorted(set(safetensors_reader.read_index(files[0]).values()))
+    return files
+
+
+def without_training_state(side_files: Mapping[str, Path]) -> dict[str, Path]:
+    state = (*_TORCH_SUFFIXES, TRAINER_STATE)
+    return {name: file for name, file in side_files.items() if not name.endswith(state)}
+
+
+def add_side_files(contents: Contents, folder: Path, patterns: Iterable[str] = ()) -> None:
+    """List the side files, and add the scheduler's and Trainer's state to `contents.extra`.
+
+    Args:
+        patterns: More names to count as side files.
+    """
     # `glob` would skip a plain name that is a broken symlink.
-    named = (file for file in folder.iterdir() if any(map(file.match, _SIDE_FILES)))
-    for file in sorted((*named, *folder.glob(_MORE_TEMPLATES))):
+    patterns = (*_SIDE_FILES, *patterns)
+    named = (file for file in folder.iterdir() if any(map(file.match, patterns)))
+    nested = (*folder.glob(_MORE_TEMPLATES), *folder.glob(f"{SOURCE_FOLDER}/**/*"))
+    for file in sorted((*named, *nested)):
         is_own = file.name == MANIFEST or file.name.endswith(".index.json")
         # Follow a symlink out of the folder only into the Hub's cache: others could leak any file.
         target = file.resolve()

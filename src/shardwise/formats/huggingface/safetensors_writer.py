@@ -11,8 +11,6 @@ from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.arrays.dtypes import FLOAT32, FLOAT64, Dtype
 from shardwise.formats.contents import ABOUT, Contents
 from shardwise.formats.errors import CheckpointError
-from shardwise.formats.huggingface import adapters
-from shardwise.formats.io.json_files import read_json
 from shardwise.formats.io.output import Part, Values, write_files
 from shardwise.formats.io.work import Progress
 from shardwise.formats.torch_save.archive_writer import Archiver
@@ -93,52 +91,21 @@ def write_safetensors(contents: Contents, folder: Path, progress: Progress | Non
         ABOUT: contents.about(),
     }
     archiver = Archiver()
-    write_files({folder / REST: archiver.parts(rest), **_files(folder, arrays)}, progress)
+    write_files({folder / REST: archiver.parts(rest), **model_files(folder, arrays)}, progress)
     return archiver.notes()
 
 
-def write_hf(
-    contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
-) -> list[str]:
-    """Write only the weights, or a PEFT run's adapter, as a folder for `from_pretrained`."""
-    if adapters.CONFIG in contents.side_files:
-        return _write_adapter(contents, folder, dtype, progress)
-    notes, config = [], None
-    if file := contents.side_files.get(CONFIG):
-        config = read_json(file)
-    else:
-        notes.append(f"there is no {CONFIG}, which from_pretrained needs: pass one with --config")
-    arrays, buffers = {}, set(contents.buffers or ())
-    for name, value in contents.weights().items():
-        if not isinstance(value, Array):
-            raise CheckpointError(f"model.{name} is not a tensor, so safetensors cannot hold it")
-        is_retied = name in contents.ties and name.endswith("lm_head.weight")
-        if not (is_retied and config and config.get("tie_word_embeddings", True)):
-            arrays[name] = value if dtype is None or name in buffers else value.cast(dtype)
-    files = _files(folder, arrays)
-    if config is not None and dtype is not None:
-        config.pop("torch_dtype", None)
-        files[folder / CONFIG] = [json.dumps(config | {"dtype": dtype.name}, indent=2).encode()]
-    write_files(files, progress)
-    return notes
-
-
-def _write_adapter(
-    contents: Contents, folder: Path, dtype: Dtype | None, progress: Progress | None
-) -> list[str]:
-    renamed = adapters.names_by_key(contents.model)
-    arrays = {key: contents.model[name] for key, name in renamed.items()} or contents.model
-    arrays = {key: array.cast(dtype or array.dtype) for key, array in arrays.items()}
+def file_parts(arrays: Mapping[str, Array]) -> list[Part]:
+    """The parts of a single safetensors file of any size."""
     header, starts = _lay_out_file(
         {key: (array.shape, array.dtype) for key, array in arrays.items()},
         {key: array.nbytes for key, array in arrays.items()},
     )
-    values = [Values(arrays[key], needs_crc=False) for key in starts]
-    write_files({folder / adapters.WEIGHTS: [header, *values]}, progress)
-    return []
+    return [header, *(Values(arrays[key], needs_crc=False) for key in starts)]
 
 
-def _files(folder: Path, arrays: Mapping[str, Array]) -> dict[Path, list[Part]]:
+def model_files(folder: Path, arrays: Mapping[str, Array]) -> dict[Path, list[Part]]:
+    """The parts of a model's safetensors files, and of their index if there are several."""
     laid, index = lay_out({name: (array.shape, array.dtype) for name, array in arrays.items()})
     files: dict[Path, list[Part]] = {
         folder / file: [header, *(Values(arrays[name], needs_crc=False) for name in starts)]
