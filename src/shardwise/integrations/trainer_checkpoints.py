@@ -13,7 +13,9 @@ from shardwise.checkpoint.gather import full_state_dict
 from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import save
 from shardwise.formats.deepspeed.files import latest_tag
+from shardwise.formats.huggingface.conversions import has_conversions
 from shardwise.formats.huggingface.folders import OURS_IN_TRAINER, SCHEDULER, has_optimizer
+from shardwise.formats.huggingface.pretrained_models import is_pretrained
 from shardwise.integrations.wrapped import find_optimizer
 from shardwise.parallel.internals.fsdp import sharded_parameters
 from shardwise.parallel.structure import is_peft
@@ -57,7 +59,7 @@ class CheckpointMethods(Base):  # type: ignore[misc]
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         if has_state(checkpoint):
             return  # The weights are loaded later, together with the optimizer's state.
-        if sharded_parameters(self.model) and not self.is_fsdp_enabled:
+        if _needs_our_load(self.model) and not self.is_fsdp_enabled:
             load(checkpoint, self.model)
         else:
             super()._load_from_checkpoint(checkpoint, model)
@@ -75,10 +77,15 @@ class CheckpointMethods(Base):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
-        if sharded_parameters(self.model):
+        if _needs_our_load(self.model):
             load(best, self.model)
         else:
             super()._load_best_model()
+
+
+def _needs_our_load(model: nn.Module) -> bool:
+    """Trainer's own loading fills no shards, and skips weights that `save_pretrained` converted."""
+    return bool(sharded_parameters(model)) or (is_pretrained(model) and has_conversions(model))
 
 
 def has_state(checkpoint: str) -> bool:
