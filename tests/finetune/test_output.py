@@ -133,14 +133,14 @@ def test_the_next_command_finishes_moving_a_model(finetune, monkeypatch):
 
 
 def test_a_second_run_is_refused_while_the_first_writes_its_model(finetune, monkeypatch, tmp_path):
-    export, out, second = run.sw.export, tmp_path / "runs" / "out", []
+    export, out, second = run.Source.export, tmp_path / "runs" / "out", []
 
     def export_after_a_second_command(*arguments):
-        monkeypatch.setattr(run.sw, "export", export)
+        monkeypatch.setattr(run.Source, "export", export)
         second.append(finetune("--overwrite", steps=1, out=out))
         export(*arguments)
 
-    monkeypatch.setattr(run.sw, "export", export_after_a_second_command)
+    monkeypatch.setattr(run.Source, "export", export_after_a_second_command)
     assert finetune(steps=1, out=out).weights
     assert f"--out {out} is in use by another finetune" in second[0].error
     assert not list(out.glob(".*"))

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,12 +11,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import shardwise as sw
+from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.config import RunConfig
 from shardwise.finetune.progress import Reporter
+from shardwise.formats.errors import some
+from shardwise.formats.opening import open_checkpoint
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import together
 from shardwise.plan.optimizers import build_named
-from shardwise.plan.request import Overlap, Tier
+from shardwise.plan.request import Dtype, Overlap, Tier
 from shardwise.storage.host import require_host_memory
 from shardwise.streaming.attention import attend_by_segment
 from shardwise.streaming.loss import tile_loss
@@ -37,7 +41,7 @@ def build_model(config: RunConfig, reporter: Reporter) -> nn.Module:
     cause = "they are not in safetensors files of the usual names"
     if folder is not None:
         try:
-            return _stream_weights(config, folder)
+            return _stream_weights(config, folder, reporter)
         except sw.CheckpointError as error:
             cause = str(error)
     reporter.note("weights", f"cannot be streamed, so each rank loads the full model: {cause}")
@@ -80,29 +84,45 @@ def _allocate_tensors_with_mmap() -> None:
             mallopt(setting, value)
 
 
-def _stream_weights(config: RunConfig, folder: Path) -> nn.Module:
+def _stream_weights(config: RunConfig, folder: Path, reporter: Reporter) -> nn.Module:
     """Build the model on the meta device, and load each weight straight to its final place."""
     meta_model = _prepare(config, config.pretrained.meta_model(config.dtype))
     config.pretrained.load_generation_config(meta_model)
-    # FSDP2 needs a block's parameters to have one dtype.
-    _keep_in_fp32(meta_model, parameters=config.placement.stage not in (2, 3))
-    if config.placement.stage in (2, 3):
-        model = _shard_or_move(config, meta_model)
-        sw.load(folder, model)
-        return model
-    _allocate_parameters(meta_model, config.machine.device)
-    sw.load(folder, meta_model)
-    return _shard_or_move(config, meta_model)
+    load = partial(load_contents, partial(open_checkpoint, folder), ignore_unexpected=True)
+    is_sharded = config.placement.stage in (2, 3)
+    # FSDP2 needs a block's trained parameters to have one dtype.
+    rounded = _keep_in_fp32(meta_model, config.dtype, also_trained=not is_sharded)
+    if not is_sharded:
+        _allocate_parameters(meta_model, config.machine.device)
+        load(meta_model, None)
+        return _shard_or_move(config, meta_model)
+    model = _shard_or_move(config, meta_model)
+    load(model, None)
+    if rounded:
+        reporter.note(
+            "warning",
+            f"transformers keeps {some(rounded)} in float32, but stages 2 and 3 train a block in "
+            f"one dtype, so they are rounded to {config.dtype}. To keep them in float32, freeze "
+            "them, or use --dtype float32 or a lower --stage",
+        )
+    return model
 
 
-def _keep_in_fp32(meta_model: nn.Module, *, parameters: bool) -> None:
-    """Widen the tensors that `from_pretrained` keeps in fp32, such as a router's bias."""
-    patterns = getattr(meta_model, "_keep_in_fp32_modules_strict", None) or ()
-    tensors = [*meta_model.named_buffers(), *(meta_model.named_parameters() if parameters else ())]
-    for name, tensor in tensors:
+def _keep_in_fp32(meta_model: PreTrainedModel, dtype: Dtype, *, also_trained: bool) -> list[str]:
+    """Widen the tensors that `from_pretrained` keeps in fp32, and name those that stay narrow."""
+    narrow = getattr(torch, dtype)
+    patterns = meta_model._get_dtype_plan(narrow)
+    rounded = []
+    for name, tensor in (*meta_model.named_buffers(), *meta_model.named_parameters()):
         is_kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
-        if is_kept and tensor.is_floating_point():
-            tensor.data = tensor.data.float()
+        if not (tensor.is_floating_point() and (is_kept or tensor.dtype != narrow)):
+            continue
+        if also_trained or not tensor.requires_grad or narrow == torch.float32:
+            tensor.data = tensor.data.float() if is_kept else tensor.data
+        else:
+            tensor.data = tensor.data.to(narrow)
+            rounded.append(name)
+    return rounded
 
 
 def _allocate_parameters(meta_model: nn.Module, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Manage the checkpoints under `--out`: find the one to resume from, and delete old ones."""
 
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,9 +10,12 @@ from shardwise.formats.dcp.folder import METADATA, abandon, begin, is_committed
 from shardwise.formats.dcp.manifest import MANIFEST, Manifest
 from shardwise.formats.deepspeed.files import latest_tag
 from shardwise.formats.errors import CheckpointError
+from shardwise.formats.huggingface.source_layout import SOURCE_FOLDER
 from shardwise.formats.opening import newest_in
 
 FOLDER_NAME = "checkpoints"
+#: The name of a checkpoint's `SOURCE_FOLDER` until that is complete.
+SOURCE_DRAFT = f"{SOURCE_FOLDER}.next"
 
 _STEP_FOLDER = re.compile(r"step-([1-9][0-9]*)")
 # The file that marks a checkpoint which the user did not ask for.
@@ -65,6 +69,11 @@ def mark_as_timed(folder: Path, is_timed: bool) -> None:
         (folder / _TIMED).unlink()
 
 
+def remove_source_folder(checkpoint: Path) -> None:
+    for name in (SOURCE_FOLDER, SOURCE_DRAFT):
+        shutil.rmtree(checkpoint / name, ignore_errors=True)
+
+
 def timed_bytes(out: Path) -> int:
     """Return the bytes that timed checkpoints take now, and that later saves will free."""
     folders = filter(_is_timed, _newest_first(out))
@@ -115,4 +124,5 @@ def _delete(folder: Path) -> None:
             (folder / METADATA).unlink(missing_ok=True)
             (folder / MANIFEST).unlink()
         mark_as_timed(folder, False)
+        remove_source_folder(folder)
         abandon(folder, begin(folder))

@@ -41,6 +41,7 @@ _MODEL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "*processor_config.json",
     "additional_chat_templates/*.jinja",
     PLOT,
 )

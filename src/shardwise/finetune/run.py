@@ -27,7 +27,9 @@ from shardwise.finetune.resume import History, history_from, saved_by_finetune, 
 from shardwise.finetune.sampling import generate, sample_prompt, set_stop_tokens, stop_tokens
 from shardwise.finetune.saving import SaveTimer, require_room_to_save
 from shardwise.finetune.signals import Stopped, StopRequest, deferring_signals
+from shardwise.finetune.source import Source
 from shardwise.finetune.summary import describe, describe_data, summarize
+from shardwise.formats.errors import some
 from shardwise.parallel.launch import join_processes, thread_share
 from shardwise.parallel.ranks import on_every_rank, on_first_rank
 from shardwise.plan.machine import peak_memory
@@ -111,6 +113,9 @@ class _Run:
     def __init__(self, config: RunConfig, reporter: Reporter, charts: set[str]) -> None:
         self._loop = TrainingLoop(config, reporter)
         self._config, self._reporter, self._charts = self._loop.config, reporter, charts
+        self._source = Source(config.pretrained, self._loop.model, config.options.data)
+        if unheld := self._source.unheld:
+            reporter.note("weights", f"not loaded, and copied to the output: {some(unheld)}")
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0
@@ -245,9 +250,19 @@ class _Run:
         )
         sw.save(path, loop.model, loop.optimizer, extra)
         self._checkpointed_step = history.step
+        self._add_source(path)
         on_first_rank(lambda: self._metrics.flush() if self._metrics else None, OSError)
         on_first_rank(lambda: prune_checkpoints(out, keep, keep_timed=keep or 1), OSError)
         self._reporter.note("saved", str(path))
+
+    def _add_source(self, checkpoint: Path) -> None:
+        """Resuming does not need these files, so a failure to write them does not end the run."""
+        set_stop_tokens(self._config, self._loop.model)
+        try:
+            self._source.add_to_checkpoint(checkpoint)
+        except Exception as error:  # tokenizers reports a full disk as a plain Exception.
+            lack = "lacks the config and untrained tensors that convert --to hf needs"
+            self._reporter.note("warning", f"{checkpoint} resumes, but {lack}: {explain(error)}")
 
     def _say_how_to_resume(self, stop: Stopped) -> None:
         instead = " in place of --resume-from" if self._config.options.resume_from else ""
@@ -269,8 +284,7 @@ class _Run:
         }
         set_stop_tokens(config, self._loop.model)
         with staged_output(config.options, summarize(config) | results) as folder:
-            sw.export(folder, self._loop.model)
-            on_first_rank(lambda: config.pretrained.tokenizer.save_pretrained(folder), OSError)
+            self._source.export(folder)
             on_first_rank(lambda: self._plot(folder))
         self._reporter.note("saved", str(config.options.out))
         _delete_timed_checkpoints(config.options.out, self._reporter)
