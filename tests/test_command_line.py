@@ -1,5 +1,7 @@
 """What every subcommand's flags have in common."""
 
+from importlib.metadata import version
+
 import pytest
 
 from shardwise.cli import main
@@ -46,3 +48,8 @@ def test_help_lists_every_flag_in_a_group(capsys, command):
     grouped, others = capsys.readouterr().out.split("\nOther:\n")
     assert "\nOptimizer:\n  --optimizer " in grouped
     assert [line.split()[0] for line in others.splitlines()] == ["--help"]
+
+
+def test_prints_the_installed_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"shardwise {version('shardwise')}\n"

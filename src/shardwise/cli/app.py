@@ -4,10 +4,11 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from shardwise import __version__
 from shardwise.cli import checkpoint
 from shardwise.cli.command import Command
 from shardwise.cli.doctor import doctor
@@ -35,8 +36,21 @@ for _registered in (*app.registered_commands, *checkpoint.app.registered_command
         _registered.cls = Command
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shardwise {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version and exit.", is_eager=True, callback=_show_version
+        ),
+    ] = False,
+) -> None:
     """Train every weight of a model that does not fit its GPU."""
 
 
