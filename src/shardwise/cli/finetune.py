@@ -10,7 +10,7 @@ from shardwise.cli import flags
 from shardwise.cli.config_file import read_defaults
 from shardwise.cli.flags import automatic
 from shardwise.finetune.deepspeed import with_deepspeed_config
-from shardwise.finetune.options import DataFormat, Options, Packing
+from shardwise.finetune.options import ALTERNATIVES, DataFormat, LrSchedule, Options, Packing
 from shardwise.optim.registry import OPTIMIZERS
 
 
@@ -140,10 +140,22 @@ def finetune(
     steps: Annotated[
         int | None, automatic("The number of optimizer steps to train for.", "one epoch")
     ] = None,
+    epochs: Annotated[
+        float | None,
+        automatic("Passes over the data to train for, such as 3 or 0.5, in place of --steps.", "1"),
+    ] = None,
     batch_size: flags.BatchSize = Options.batch_size,
     lr: Annotated[float | None, automatic("Peak learning rate.", "2e-5; 1e-6 for zeroflow")] = None,
+    lr_schedule: Annotated[
+        LrSchedule | None,
+        automatic(
+            f"The learning rate schedule, as in transformers: one of {', '.join(LrSchedule)}.",
+            "cosine, with a warm-up that starts above zero",
+            metavar="NAME",
+        ),
+    ] = None,
     warmup_steps: Annotated[
-        int | None, automatic("Steps of linear learning rate warm-up.", "a tenth of --steps")
+        int | None, automatic("Steps of linear learning rate warm-up.", "a tenth of the steps")
     ] = None,
     weight_decay: Annotated[
         float,
@@ -196,6 +208,12 @@ def _resolve_options(context: typer.Context, values: dict[str, Any]) -> Options:
         for name, source in sources.items()
         if source is not None and source.name != "DEFAULT" and name != "config"
     }
+    from_file = {
+        name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"
+    }
+    for names in ALTERNATIVES:
+        if (given.keys() - from_file).intersection(names):
+            given = {name: given[name] for name in given.keys() - from_file.intersection(names)}
     if checkpoint := given.pop("checkpoint", None):
         if not given.pop("resume", False) or "resume_from" in given:
             raise typer.BadParameter(f"unexpected argument {checkpoint}")

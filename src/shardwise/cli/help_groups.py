@@ -35,6 +35,7 @@ _GROUPS = {
         "show",
     ),
     "Training": (
+        "epochs",
         "steps",
         "batch_size",
         "seed",
@@ -43,6 +44,7 @@ _GROUPS = {
         "optimizer",
         "optimizer_args",
         "lr",
+        "lr_schedule",
         "warmup_steps",
         "weight_decay",
         "decay_vectors",

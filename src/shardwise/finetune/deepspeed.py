@@ -18,6 +18,10 @@ def with_deepspeed_config(given: Mapping[str, Any]) -> dict[str, Any]:
     config = read_config(given["deepspeed"])
     own = {name: value for name, value in _options(config, given).items() if value is not None}
     overruled = [flag_of(name) for name in own if given.get(name, own[name]) != own[name]]
+    if "epochs" in given and own.pop("steps", None):
+        overruled.append("--epochs")
+    if "lr_schedule" in given and config.curve:
+        overruled.append("--lr-schedule")
     arguments = _optimizer_arguments(config, given) | parse_arguments(given.get("optimizer_args"))
     remarks = [
         *config.notes,

@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig
-from shardwise.plan.request import Request, check_ranges
+from shardwise.plan.request import Request, check_ranges, flag_of
 
 
 class DataFormat(StrEnum):
@@ -25,6 +25,19 @@ class Packing(StrEnum):
     JOINED = "joined"
     NONE = "none"
 
+
+class LrSchedule(StrEnum):
+    """The names that transformers' `get_scheduler` has for these schedules."""
+
+    COSINE = "cosine"
+    LINEAR = "linear"
+    CONSTANT = "constant"
+    CONSTANT_WITH_WARMUP = "constant_with_warmup"
+    INVERSE_SQRT = "inverse_sqrt"
+
+
+#: Pairs of options that choose the same thing in two ways.
+ALTERNATIVES = (("steps", "epochs"),)
 
 _RANGES = {
     "held_out": (0, 1),
@@ -74,7 +87,9 @@ class Options(Request):
     sample_prompt: str | None = None
 
     steps: int | None = None
+    epochs: float | None = None
     lr: float | None = None
+    lr_schedule: LrSchedule | None = None
     warmup_steps: int | None = None
     weight_decay: float = 0.01
     decay_vectors: bool = False
@@ -88,7 +103,17 @@ class Options(Request):
         super().__post_init__()
         if not 0 < self.peak_lr < math.inf:
             raise ValueError(f"--lr must be a positive number, not {self.lr}")
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise ValueError(f"--epochs must be a positive number, not {self.epochs}")
         check_ranges(vars(self), _RANGES)
+        for names in ALTERNATIVES:
+            if all(getattr(self, name) is not None for name in names):
+                raise ValueError(f"pass only one of {' and '.join(map(flag_of, names))}")
+        if self.lr_schedule is LrSchedule.CONSTANT and self.warmup_steps:
+            raise ValueError(
+                "--lr-schedule constant has no warm-up: choose constant_with_warmup, "
+                "or pass --warmup-steps 0"
+            )
         if self.resume and self.resume_from is not None:
             raise ValueError("--resume and --resume-from each choose a checkpoint: pass only one")
         if self.eval_every and self.held_out == 0:

@@ -35,6 +35,10 @@ _READ_DIFFERENTLY = (
     "in its own --data flag, ignore the fields that it ignored as in --columns label=,images=, or "
     "finish the run with 0.1.0"
 )
+# What a run did whose checkpoint is older than these flags.
+_BEFORE_THE_FLAG: Hyperparameters = {
+    "--lr-schedule": "the default",
+}
 # The flags that may not change on resuming.
 _FIXED = (
     *("--optimizer", "--optimizer-args"),
@@ -78,6 +82,7 @@ def hyperparameters_of(
         "--steps": schedule.steps,
         "--warmup-steps": schedule.warmup_steps,
         "--lr": schedule.peak_lr,
+        "--lr-schedule": str(schedule.name or "the default"),
         "--weight-decay": options.weight_decay,
         "--max-grad-norm": options.max_grad_norm,
         _PRECISION: precision.value,
@@ -154,6 +159,16 @@ def released_digest(checkpoint: Contents) -> str | None:
     return str(checkpoint.extra[_HYPERPARAMETERS]["--data"]).rpartition(" ")[2]
 
 
+def changes_since(checkpoint: Contents, hyperparameters: Hyperparameters) -> dict[str, str]:
+    """Describe, by flag, each hyperparameter that differs from those of `finetune`'s checkpoint."""
+    saved = _BEFORE_THE_FLAG | checkpoint.extra[_HYPERPARAMETERS]
+    return {
+        flag: f"{flag} was {saved[flag]} and is now {value}"
+        for flag, value in hyperparameters.items()
+        if value != saved.get(flag, value)
+    }
+
+
 def check_resumable(checkpoint: Contents, hyperparameters: Hyperparameters) -> str:
     """Raise an error if this run cannot resume from the checkpoint. Reads no weights.
 
@@ -176,12 +191,7 @@ def check_resumable(checkpoint: Contents, hyperparameters: Hyperparameters) -> s
                 *checkpoint.notes,
             ]
         )
-    saved = checkpoint.extra[_HYPERPARAMETERS]
-    changes = {
-        flag: f"{flag} was {saved[flag]} and is now {value}"
-        for flag, value in hyperparameters.items()
-        if value != saved.get(flag, value)
-    }
+    changes = changes_since(checkpoint, hyperparameters)
     if refused := [changes[flag] for flag in _FIXED if flag in changes]:
         if "--data" in changes and released_digest(checkpoint):
             refused.append(_READ_DIFFERENTLY)

@@ -30,6 +30,7 @@ def describe(config: RunConfig) -> dict[str, str]:
             f"{schedule.steps} steps of {batch_size} x {train.seq_len} tokens "
             f"({schedule.steps * batch_size / len(train):.1f} epochs), "
             f"lr {schedule.peak_lr:g} after {schedule.warmup_steps} warm-up steps"
+            + (f", {schedule.name}" if schedule.name else "")
         ),
         "saving": describe_saving(config.options, config.sizes, schedule.steps),
         "machine": format_machine(config.machine),
