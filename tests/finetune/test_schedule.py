@@ -83,3 +83,29 @@ def test_a_resumed_run_names_a_changed_schedule(finetune):
     first = finetune(save_every=2, lr_schedule="linear")
     resumed = finetune(resume_from=first.out / "checkpoints/step-2")
     assert "--lr-schedule was linear and is now the default" in resumed.stdout
+
+
+def warnings_of(outcome):
+    assert outcome.status == 0, outcome.stderr
+    return " ".join(line for line in outcome.stdout.splitlines() if line.startswith("warning"))
+
+
+def test_a_default_run_of_few_steps_says_what_to_pass(finetune, tmp_path):
+    records = (json.dumps({"prompt": f"{n}", "completion": " fog"}) for n in range(48))
+    (data := tmp_path / "short.jsonl").write_text("\n".join(records))
+    flags = {"data": data, "steps": None, "seq_len": 32, "held_out": 0}
+    run = finetune(**flags)
+    assert f"only {len(run.summary['train_losses'])} steps" in warnings_of(run)
+    assert "--epochs 3" in warnings_of(run)
+    assert "--packing none for up to 12 steps" in warnings_of(run)
+    assert len(finetune(packing="none", **flags).summary["train_losses"]) == 12
+    assert not warnings_of(finetune(epochs=1, **flags))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "lr", "advised"),
+    [("apollo", None, True), ("galore", 2e-5, True), ("galore", 1e-4, False)],
+)
+def test_a_low_rank_optimizer_at_adamws_rate_is_told_its_own(finetune, optimizer, lr, advised):
+    run = finetune(optimizer=optimizer, optimizer_args="rank=4", lr=lr, steps=1, held_out=0)
+    assert ("try --lr 0.0003" in warnings_of(run)) == advised

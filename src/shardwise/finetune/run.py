@@ -12,6 +12,7 @@ import torch
 
 import shardwise as sw
 from shardwise.errors import explain
+from shardwise.finetune.advice import advice
 from shardwise.finetune.checkpoints import checkpoint_path, mark_as_timed, prune_checkpoints
 from shardwise.finetune.config import RunConfig, resolve_config, resolve_corpus
 from shardwise.finetune.data.corpus import require_a_batch, source_of
@@ -62,6 +63,8 @@ def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
     on_first_rank(lock.acquire, OSError)
     for topic, text in describe(config).items():
         reporter.note(topic, text)
+    for text in advice(config):
+        reporter.note("warning", text)
     if left_out:
         reporter.note("charts", left_out)
     try:

@@ -44,6 +44,8 @@ class Algorithm:
     class_name: str  # in `shardwise`; the class itself would make `--help` import torch
     traits: Traits = Traits()
     lr: float = 2e-5  # for `finetune`, unless it is given one
+    #: The rate that did best in the quality benchmark, if `lr` is only AdamW's default.
+    tuned_lr: float | None = None
     #: From its options, the share of offloaded state that an average step reads and writes back.
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
     #: From the optimizer, how many times a step runs the model on its batch.
@@ -70,9 +72,9 @@ def _forwards(zeroflow: Any) -> int:
 OPTIMIZERS = {
     "adamw": Algorithm("AdamW"),
     "zenflow": Algorithm("ZenFlow", moved_share=_once_a_window),
-    "apollo": Algorithm("Apollo"),
-    "apollo-mini": Algorithm("ApolloMini"),
-    "galore": Algorithm("GaLore"),
+    "apollo": Algorithm("Apollo", tuned_lr=3e-4),
+    "apollo-mini": Algorithm("ApolloMini", tuned_lr=1e-4),
+    "galore": Algorithm("GaLore", tuned_lr=3e-4),
     "zeroflow": Algorithm(
         "ZeroFlow", Traits(needs_closure=True, uses_gradients=False), lr=1e-6, passes=_forwards
     ),
