@@ -114,6 +114,17 @@ def finetune(
             "up to 0.05",
         ),
     ] = None,
+    eval_data: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="Data to evaluate on, in place of --held-out. It is read as --data is. "
+            "Repeat the flag to read several."
+        ),
+    ] = None,
+    eval_split: Annotated[
+        str | None,
+        typer.Option(help="The split to evaluate on: of --eval-data if given, else of --data."),
+    ] = None,
     eval_every: Annotated[
         int | None,
         automatic(
@@ -223,6 +234,8 @@ def _resolve_options(context: typer.Context, values: dict[str, Any]) -> Options:
     # A dry run writes nothing, and without --out it must leave no folder out of the data.
     given.setdefault("out", Path(os.devnull))
     given["data"] = tuple(given["data"])
+    if "eval_data" in given:
+        given["eval_data"] = tuple(given["eval_data"])
     if "columns" in given:
         given["columns"] = ",".join(given["columns"])
     return Options(**(with_deepspeed_config(given) if "deepspeed" in given else given))

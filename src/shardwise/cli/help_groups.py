@@ -52,6 +52,8 @@ _GROUPS = {
     ),
     "Evaluation and logging": (
         "held_out",
+        "eval_data",
+        "eval_split",
         "eval_every",
         "sample_tokens",
         "sample_prompt",

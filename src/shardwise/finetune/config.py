@@ -83,7 +83,7 @@ def resolve_config(options: Options) -> RunConfig:
         released_digest=released_digest(checkpoint) if checkpoint else None,
     )
     require_a_batch(corpus, options)
-    if (largest := corpus.store.totals.largest_id) >= footprint.vocabulary:
+    if (largest := corpus.largest_id) >= footprint.vocabulary:
         raise ValueError(
             f"--model {options.model}: its tokenizer gives token {largest}, "
             f"but the model has only {footprint.vocabulary} embeddings"

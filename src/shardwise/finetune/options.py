@@ -37,7 +37,7 @@ class LrSchedule(StrEnum):
 
 
 #: Pairs of options that choose the same thing in two ways.
-ALTERNATIVES = (("steps", "epochs"),)
+ALTERNATIVES = (("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_split"))
 
 _RANGES = {
     "held_out": (0, 1),
@@ -80,6 +80,8 @@ class Options(Request):
     packing: Packing = Packing.ISOLATED
     cache_dir: Path | None = None
     held_out: float | None = None
+    eval_data: tuple[Path, ...] | None = None
+    eval_split: str | None = None
 
     eval_every: int | None = None
     charts: bool | None = None

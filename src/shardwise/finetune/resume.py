@@ -38,12 +38,14 @@ _READ_DIFFERENTLY = (
 # What a run did whose checkpoint is older than these flags.
 _BEFORE_THE_FLAG: Hyperparameters = {
     "--lr-schedule": "the default",
+    "--eval-data": "none",
 }
 # The flags that may not change on resuming.
 _FIXED = (
     *("--optimizer", "--optimizer-args"),
     # With the step, these determine every batch and every random number.
     *("--data", "--packing", "--batch-size", "--seq-len", "--held-out", "--seed"),
+    "--eval-data",  # Losses from before and after the resume are compared.
 )
 
 
@@ -78,6 +80,9 @@ def hyperparameters_of(
         "--seq-len": corpus.train.seq_len,
         _PACKED_LEN: corpus.arrangement.packed_len,
         "--held-out": f"{corpus.held_out.token_count:,} tokens{sample}",
+        "--eval-data": f"tokens with hash {corpus.evaluation.store.totals.digest}"
+        if corpus.evaluation
+        else "none",
         "--seed": options.seed,
         "--steps": schedule.steps,
         "--warmup-steps": schedule.warmup_steps,

@@ -30,8 +30,9 @@ def sample_prompt(config: RunConfig) -> list[int]:
         prompt = tokenizer.encode(given)
         prompt = prompt[:-1] if prompt[1:] and prompt[-1] == tokenizer.eos_token_id else prompt
     else:
+        store = (config.corpus.evaluation or config.corpus).store
         start, stop = store.bounds(store.totals.examples - 1, store.totals.examples).tolist()
-        if config.corpus.held_out and not config.corpus.arrangement.holds_out_end:
+        if len(config.corpus.held_out_spans) and not config.corpus.arrangement.holds_out_end:
             start, stop = config.corpus.held_out_spans[-1].tolist()
         tokens = store.tokens(start, min(stop - 1, start + config.corpus.train.seq_len))
         is_context = (tokens < 0).tolist()

@@ -65,6 +65,11 @@ def describe_data(corpus: Corpus, most_files: int | None = 20) -> dict[str, str]
         **({"left out": listing.describe_left_out(most_files)} if listing.left_out else {}),
         "examples": corpus.origin + (f"; {caveats}" if caveats else ""),
         **({"note": "; ".join(notes)} if (notes := corpus.store.totals.notes) else {}),
+        **(
+            {"eval": _describe_evaluation(corpus.evaluation, most_files)}
+            if corpus.evaluation
+            else {}
+        ),
         "data": (
             f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out, "
             f"in {len(train) + len(held_out):,} rows of up to {train.seq_len}"
@@ -92,6 +97,12 @@ def summarize(config: RunConfig) -> dict[str, Any]:
         "train_tokens": config.corpus.train.token_count,
         "held_out_tokens": config.corpus.held_out.token_count,
     }
+
+
+def _describe_evaluation(evaluation: Corpus, most_files: int | None) -> str:
+    lines = describe_data(evaluation, most_files)
+    left_out = lines.get("left out") and f"left out: {lines['left out']}"
+    return "; ".join(filter(None, (lines["read"], left_out, lines["examples"], lines.get("note"))))
 
 
 def _without_local_paths(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +14,11 @@ from shardwise.finetune.data.cache import (
     default_folder,
     find_released,
     load_or_tokenize,
+)
+from shardwise.finetune.data.eval_data import (
+    blaming_eval_flags,
+    evaluation_options,
+    require_disjoint,
 )
 from shardwise.finetune.data.examples import Examples
 from shardwise.finetune.data.held_out import Spans
@@ -53,6 +58,11 @@ class Corpus:
     held_out: RowDataset
     held_out_spans: Spans
     limited_by: str | None = None  # what kept the default --seq-len from being longer
+    evaluation: "Corpus | None" = None  # --eval-data, all of whose rows are then `held_out`
+
+    @property
+    def largest_id(self) -> int:
+        return max(self.store.totals.largest_id, (self.evaluation or self).store.totals.largest_id)
 
     @property
     def held_out_digest(self) -> str:
@@ -97,6 +107,30 @@ def load_corpus(
         saved: The arrangement of the run that is being resumed.
         released_digest: The digest of that run's tokens, if release 0.1.0 began it.
     """
+    if not (eval_options := evaluation_options(options)):
+        return _load(options, tokenizer, context_length, fits, saved, released_digest)
+    with blaming_eval_flags():
+        (eval_source := source_of(eval_options)).check()
+    require_disjoint(source_of(options), eval_source, options)
+    whole = replace(eval_options, data=options.data, split=options.split)
+    corpus = _load(whole, tokenizer, context_length, fits, saved, released_digest)
+    template, arrangement = tokenizer.chat_template, corpus.arrangement
+    with blaming_eval_flags():
+        evaluation = _load(eval_options, tokenizer, context_length, fits, arrangement, None)
+        if not evaluation.train:
+            raise ValueError(evaluation.caveats() or f"{eval_source} has too few tokens")
+    tokenizer.chat_template = template  # The saved model must not depend on the evaluation data.
+    return replace(corpus, held_out=evaluation.train, evaluation=evaluation)
+
+
+def _load(
+    options: Options,
+    tokenizer: PreTrainedTokenizerBase,
+    context_length: int | None,
+    fits: Callable[[int], bool],
+    saved: Arrangement | None,
+    released_digest: str | None,
+) -> Corpus:
     own_template, source = tokenizer.chat_template, source_of(options)
     template = choose_template(tokenizer, options.chat_template, adds_bos=adds_bos(tokenizer))
     examples = Examples(source, options.columns, verbatim=bool(saved and saved.holds_out_end))
