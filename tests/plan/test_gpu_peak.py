@@ -147,6 +147,7 @@ def test_one_gpu(measure, shape, flags):
     assert planned == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.filterwarnings("error:this model reads its attention mask")
 @pytest.mark.parametrize(("shape", "flags", "tile_tokens"), STREAMING)
 def test_block_streaming(measure, shape, flags, tile_tokens):
     planned, peak = measure(shape, f"{STREAMED} {flags}", tile_tokens=tile_tokens)

@@ -91,16 +91,16 @@ class SegmentMask(Tensor):
         return func(*_materialize(args), **{k: _materialize(v) for k, v in kwargs.items()})
 
     def _slice(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """Apply a slicing operator, or return None unless it selects consecutive whole rows."""
+        """Apply a slicing operator, or return None unless it selects whole rows."""
         numbers = torch.arange(len(self.rows), device="cpu").view(-1, 1, 1, 1).expand(self.shape)
         result = func(numbers, *args, **kwargs)
         parts = [result] if isinstance(result, Tensor) else result
         if not all(len(part) and part.shape[1:] == self.shape[1:] for part in parts):
             return None
         chosen = [part[:, 0, 0, 0].tolist() for part in parts]
-        if any(own[-1] - own[0] >= len(own) for own in chosen):  # a slice with a step
-            return None
-        masks = [self._view(slice(own[0], own[-1] + 1)) for own in chosen]
+        steps = [own[1] - own[0] if len(own) > 1 else 1 for own in chosen]
+        pairs = zip(chosen, steps, strict=True)
+        masks = [self._view(slice(own[0], own[-1] + 1, step)) for own, step in pairs]
         return masks[0] if isinstance(result, Tensor) else masks
 
     def _view(self, rows: slice) -> "SegmentMask":
