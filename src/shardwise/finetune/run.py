@@ -116,7 +116,8 @@ class _Run:
     def __init__(self, config: RunConfig, reporter: Reporter, charts: set[str]) -> None:
         self._loop = TrainingLoop(config, reporter)
         self._config, self._reporter, self._charts = self._loop.config, reporter, charts
-        self._source = Source(config.pretrained, self._loop.model, config.options.data)
+        data = (*config.options.data, *(config.options.eval_data or ()))
+        self._source = Source(config.pretrained, self._loop.model, data)
         if unheld := self._source.unheld:
             reporter.note("weights", f"not loaded, and copied to the output: {some(unheld)}")
         self._history = History()
