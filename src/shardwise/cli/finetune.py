@@ -10,7 +10,14 @@ from shardwise.cli import flags
 from shardwise.cli.config_file import read_defaults
 from shardwise.cli.flags import automatic
 from shardwise.finetune.deepspeed import with_deepspeed_config
-from shardwise.finetune.options import ALTERNATIVES, DataFormat, LrSchedule, Options, Packing
+from shardwise.finetune.options import (
+    ALTERNATIVES,
+    DataFormat,
+    LrSchedule,
+    Options,
+    Packing,
+    TrackerName,
+)
 from shardwise.optim.registry import OPTIMIZERS
 
 
@@ -135,6 +142,14 @@ def finetune(
         bool | None,
         automatic("Write metrics.png and TensorBoard logs.", "each whose library is installed"),
     ] = None,
+    report_to: Annotated[
+        list[TrackerName] | None,
+        typer.Option(
+            help="Send the options and metrics to Weights & Biases (wandb) or MLflow (mlflow). "
+            "Repeat the flag for both.",
+            metavar="NAME",
+        ),
+    ] = None,
     sample_tokens: Annotated[
         int,
         typer.Option(
@@ -233,9 +248,8 @@ def _resolve_options(context: typer.Context, values: dict[str, Any]) -> Options:
         raise typer.BadParameter("a folder is needed, except with --dry-run", param_hint="'--out'")
     # A dry run writes nothing, and without --out it must leave no folder out of the data.
     given.setdefault("out", Path(os.devnull))
-    given["data"] = tuple(given["data"])
-    if "eval_data" in given:
-        given["eval_data"] = tuple(given["eval_data"])
+    for name in given.keys() & {"data", "eval_data", "report_to"}:
+        given[name] = tuple(given[name])
     if "columns" in given:
         given["columns"] = ",".join(given["columns"])
     return Options(**(with_deepspeed_config(given) if "deepspeed" in given else given))

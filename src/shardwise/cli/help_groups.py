@@ -58,6 +58,7 @@ _GROUPS = {
         "sample_tokens",
         "sample_prompt",
         "charts",
+        "report_to",
     ),
     "Checkpoints": (
         "save_every",

@@ -4,7 +4,7 @@ import importlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def choose_charts(wanted: bool | None) -> tuple[set[str], str | None]:
     """
     if wanted is False:
         return set(), None
-    tried = {name: _import_failure(module) for name, module in _CHART_MODULES.items()}
+    tried = {name: import_failure(module) for name, module in _CHART_MODULES.items()}
     failures = {name: cause for name, cause in tried.items() if cause}
     if not failures:
         return set(tried), None
@@ -43,7 +43,8 @@ def choose_charts(wanted: bool | None) -> tuple[set[str], str | None]:
     return tried.keys() - failures, f"no {' or '.join(failures)} will be written, as {cause}"
 
 
-def _import_failure(module: str) -> str | None:
+def import_failure(module: str) -> str | None:
+    """Import a module, and return why that failed, or None if it did not."""
     package = module.partition(".")[0]
     try:
         importlib.import_module(package)
@@ -66,10 +67,20 @@ def own_metrics_files(out: Path) -> set[str]:
 
 
 class Metrics:
-    """Writes the metrics files. It drops earlier entries after `first_step`, which are rerun."""
+    """Writes the metrics files. It drops earlier entries after `first_step`, which are rerun.
 
-    def __init__(self, out: Path, first_step: int, charts: Collection[str]) -> None:
-        self._out, self._charts, self._board = out, charts, None
+    Args:
+        on_add: Is given the step and the values of each new entry.
+    """
+
+    def __init__(
+        self,
+        out: Path,
+        first_step: int,
+        charts: Collection[str],
+        on_add: Callable[[int, Mapping[str, float]], None] = lambda step, values: None,
+    ) -> None:
+        self._out, self._charts, self._board, self._on_add = out, charts, None, on_add
         self.damage: str | None = None  # what was wrong with the earlier log
         out.mkdir(parents=True, exist_ok=True)
         lines, damaged = _read(out / LINES) if first_step else ([], 0)
@@ -97,6 +108,7 @@ class Metrics:
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         self._file.write(json.dumps({"step": step, **values}) + "\n")
+        self._on_add(step, values)
         if self._board:
             for name, value in values.items():
                 self._board.add_scalar(name, value, step)

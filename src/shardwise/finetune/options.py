@@ -36,6 +36,13 @@ class LrSchedule(StrEnum):
     INVERSE_SQRT = "inverse_sqrt"
 
 
+class TrackerName(StrEnum):
+    """The experiment trackers, by the names of their libraries."""
+
+    WANDB = "wandb"
+    MLFLOW = "mlflow"
+
+
 #: Pairs of options that choose the same thing in two ways.
 ALTERNATIVES = (("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_split"))
 
@@ -85,6 +92,7 @@ class Options(Request):
 
     eval_every: int | None = None
     charts: bool | None = None
+    report_to: tuple[TrackerName, ...] = ()
     sample_tokens: int = 32
     sample_prompt: str | None = None
 

@@ -58,6 +58,7 @@ class History:
     held_out_loss_before: float | None = None
     sample_before: str | None = None
     first_step: int = 0  # the step of another program's checkpoint, if the run started from one
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # the run's ID in each tracker
 
     @property
     def step(self) -> int:

@@ -30,6 +30,7 @@ from shardwise.finetune.saving import SaveTimer, require_room_to_save
 from shardwise.finetune.signals import Stopped, StopRequest, deferring_signals
 from shardwise.finetune.source import Source
 from shardwise.finetune.summary import describe, describe_data, summarize
+from shardwise.finetune.trackers.reporting import Trackers, require_trackers, tracking
 from shardwise.formats.errors import some
 from shardwise.parallel.launch import join_processes, thread_share
 from shardwise.parallel.ranks import on_every_rank, on_first_rank
@@ -52,6 +53,7 @@ def run(options: Options, reporter: Reporter) -> None:
 
 def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
     on_first_rank(lock.acquire_if_present, OSError)
+    on_first_rank(lambda: require_trackers(options.report_to), ImportError)
     charts, left_out = on_first_rank(lambda: choose_charts(options.charts), ImportError)
     if on_first_rank(lambda: recover_output(options.out), OSError):
         reporter.note("restored", f"the model that an interrupted run had written to {options.out}")
@@ -68,7 +70,10 @@ def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
     if left_out:
         reporter.note("charts", left_out)
     try:
-        with closing(_Run(config, reporter, charts)) as own:
+        with (
+            tracking(config, reporter) as trackers,
+            closing(_Run(config, reporter, charts, trackers)) as own,
+        ):
             own.complete()
     except torch.OutOfMemoryError as error:
         raise MemoryError(
@@ -113,13 +118,16 @@ def _join_ranks() -> None:
 class _Run:
     """Runs the training loop, with evaluation, samples, metrics and checkpoints around it."""
 
-    def __init__(self, config: RunConfig, reporter: Reporter, charts: set[str]) -> None:
+    def __init__(
+        self, config: RunConfig, reporter: Reporter, charts: set[str], trackers: Trackers
+    ) -> None:
         self._loop = TrainingLoop(config, reporter)
         self._config, self._reporter, self._charts = self._loop.config, reporter, charts
         data = (*config.options.data, *(config.options.eval_data or ()))
         self._source = Source(config.pretrained, self._loop.model, data)
         if unheld := self._source.unheld:
             reporter.note("weights", f"not loaded, and copied to the output: {some(unheld)}")
+        self._trackers = trackers
         self._history = History()
         self._request = StopRequest()
         self._checkpointed_step = 0
@@ -149,6 +157,7 @@ class _Run:
             self._loop.load(config.checkpoint)
             self._history = history_from(config.checkpoint)
         history = self._history
+        history.tracker_runs = self._trackers.run_ids
         is_new = not (config.checkpoint and saved_by_finetune(config.checkpoint))
         if is_new and config.corpus.held_out:
             before = history.held_out_loss_before = self._loop.held_out_loss()
@@ -166,7 +175,9 @@ class _Run:
         on_first_rank(lambda: prune_checkpoints(config.options.out, None, None), OSError)
 
     def _open_metrics(self) -> None:
-        self._metrics = Metrics(self._config.options.out, self._history.step, self._charts)
+        self._metrics = Metrics(
+            self._config.options.out, self._history.step, self._charts, self._trackers.add
+        )
         if self._metrics.damage:
             self._reporter.note("warning", self._metrics.damage)
 
