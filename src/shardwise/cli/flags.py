@@ -22,8 +22,15 @@ OptimizerArgs = Annotated[
 SeqLen = Annotated[
     int | None, automatic("The maximum number of tokens in a sequence.", "up to 1024")
 ]
+Objective = Annotated[
+    request.ObjectiveName,
+    typer.Option(
+        help="sft: learn to predict the data. dpo: learn to prefer the chosen answer of each pair."
+    ),
+]
 BatchSize = Annotated[
-    int, typer.Option(help="Sequences per optimizer step, summed over all ranks.")
+    int,
+    typer.Option(help="Sequences, or preference pairs, per optimizer step, summed over all ranks."),
 ]
 MaxGradNorm = Annotated[
     float, typer.Option(help="Clip gradients to this global norm; 0 turns clipping off.")

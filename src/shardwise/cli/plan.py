@@ -50,6 +50,7 @@ def plan(
         str | None, automatic(f"The optimizer to plan for: one of {', '.join(OPTIMIZERS)}.", "all")
     ] = None,
     optimizer_args: flags.OptimizerArgs = None,
+    objective: flags.Objective = Request.objective,
     seq_len: flags.SeqLen = None,
     batch_size: flags.BatchSize = Request.batch_size,
     max_grad_norm: flags.MaxGradNorm = Request.max_grad_norm,

@@ -79,8 +79,8 @@ def micro_batch_sizes(work: Workload, placement: Placement) -> list[int]:
     whole = min(given or work.rank_batch_size, work.rank_batch_size)
     limits = range(1, min(largest_micro_batch(work), whole) + 1)
     sizes = {math.ceil(whole / math.ceil(whole / limit)) for limit in limits}
-    if given and not placement.activation_checkpointing:
-        sizes = {whole}
+    if not placement.activation_checkpointing:  # A micro-batch is then a call of the model.
+        sizes = {whole} if given else set(map(work.whole_examples, sizes))
     return _choices(work.request.micro_batch_size, sorted(sizes, reverse=True))
 
 
@@ -93,7 +93,8 @@ def forward_batch_sizes(work: Workload, placement: Placement, micro_batch_size: 
         return [min(given, whole)]
     count = work.accumulation_steps(micro_batch_size)
     counts = {math.ceil(count / 2**halvings) for halvings in range(count.bit_length() + 1)}
-    return [min(each * micro_batch_size, whole) for each in sorted(counts, reverse=True)]
+    sizes = {work.whole_examples(min(each * micro_batch_size, whole)) for each in counts}
+    return sorted(sizes, reverse=True)
 
 
 def _choices(given: T | None, choices: Iterable[T]) -> list[T]:

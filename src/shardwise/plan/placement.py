@@ -20,7 +20,13 @@ class Workload:
 
     @property
     def rank_batch_size(self) -> int:
-        return math.ceil(self.request.batch_size / self.machine.ranks)
+        """The sequences that each rank runs in one optimizer step."""
+        examples = math.ceil(self.request.batch_size / self.machine.ranks)
+        return examples * self.request.sequences_per_example
+
+    def whole_examples(self, sequences: int) -> int:
+        """Round a number of sequences up, so that it splits no preference pair."""
+        return sequences + -sequences % self.request.sequences_per_example
 
     def accumulation_steps(self, batch_size: int) -> int:
         """Return how many batches of `batch_size` each rank runs in one optimizer step."""

@@ -126,6 +126,8 @@ class Report:
         }
         for name in ("device_budget", "host_budget"):
             flags[name] = _exact_size(flags[name]) if flags[name] else None
+        if request.objective != Request.objective:
+            flags["objective"] = request.objective
         if request.max_grad_norm != Request.max_grad_norm:
             flags["max_grad_norm"] = f"{request.max_grad_norm:g}"
         if plan.placement.uses_disk:

@@ -19,6 +19,11 @@ class Dtype(StrEnum):
     FLOAT32 = "float32"
 
 
+class ObjectiveName(StrEnum):
+    SFT = "sft"
+    DPO = "dpo"
+
+
 class Precision(StrEnum):
     EXACT = "exact"
     COMPACT = "compact"
@@ -52,6 +57,7 @@ _RANGES = {
 class Request:
     """Each field holds the flag of the same name. None leaves the choice to the planner."""
 
+    objective: ObjectiveName = ObjectiveName.SFT
     optimizer: str = "adamw"
     optimizer_args: str | None = None
     seq_len: int | None = None
@@ -103,6 +109,11 @@ class Request:
         return OPTIMIZERS[self.optimizer]
 
     @property
+    def sequences_per_example(self) -> int:
+        """The sequences in each unit of `batch_size`, which must share a call of the model."""
+        return 2 if self.objective is ObjectiveName.DPO else 1
+
+    @property
     def device_budget_bytes(self) -> int | None:
         return read_size("--device-budget", self.device_budget)
 
@@ -124,6 +135,8 @@ class Request:
             return "--offload-activations"
         if self.micro_batch_size and (self.forward_batch_size or 0) > self.micro_batch_size:
             return "a --forward-batch-size above --micro-batch-size"
+        if (self.micro_batch_size or 0) % self.sequences_per_example:
+            return "an odd --micro-batch-size, which splits a preference pair,"
         return None
 
     @property
@@ -136,12 +149,18 @@ class Request:
         return None if self.host_budget is None else "--host-budget"
 
     def _check_batch_sizes(self) -> None:
+        each = self.sequences_per_example
+        whole = f"--batch-size {self.batch_size}" + (f" x {each}" if each > 1 else "")
         for name in ("micro_batch_size", "forward_batch_size"):
-            if (size := getattr(self, name) or 0) > self.batch_size:
+            if (size := getattr(self, name) or 0) > self.batch_size * each:
                 raise ValueError(
-                    f"{flag_of(name)} {size} exceeds --batch-size {self.batch_size}, the "
-                    "sequences in a whole step"
+                    f"{flag_of(name)} {size} exceeds {whole}, the sequences in a whole step"
                 )
+        if (self.forward_batch_size or 0) % each:
+            raise ValueError(
+                f"--forward-batch-size must be even with --objective {self.objective}, because "
+                "the two sequences of a pair share a call of the model"
+            )
         if self.forward_batch_size and (self.micro_batch_size or 0) > self.forward_batch_size:
             raise ValueError(
                 f"--micro-batch-size {self.micro_batch_size} exceeds --forward-batch-size "
