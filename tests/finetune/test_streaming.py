@@ -42,9 +42,9 @@ def calls(monkeypatch):
     """Collects the rows of each call of the model, by whether it is trained on."""
     rows, call = {True: [], False: []}, CrossEntropy.__call__
 
-    def counting(self, batch):
+    def counting(self, batch, log_probs):
         rows[torch.is_grad_enabled()].append(len(batch.inputs))
-        return call(self, batch)
+        return call(self, batch, log_probs)
 
     monkeypatch.setattr(CrossEntropy, "__call__", counting)
     return rows

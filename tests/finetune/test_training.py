@@ -156,8 +156,8 @@ def test_the_size_of_the_state_is_not_worked_out_at_each_step(finetune, monkeypa
 @pytest.mark.parametrize("optimizer", ["adamw", "sam"])
 def test_an_objectives_metrics_are_averaged_like_its_loss(finetune, monkeypatch, optimizer):
     class WithBits(CrossEntropy):
-        def __call__(self, batch):
-            loss = super().__call__(batch).loss
+        def __call__(self, batch, log_probs):
+            loss = super().__call__(batch, log_probs).loss
             return LossAndMetrics(loss, {"bits": loss / math.log(2)})
 
     monkeypatch.setattr("shardwise.finetune.loop.CrossEntropy", WithBits)

@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from shardwise.finetune.progress import Reporter, StepReport
+from shardwise.finetune.progress import Reporter, StepReport, format_metrics
 from shardwise.storage.sizes import format_bytes
 
 _MAX_STEP_LINES = 100
@@ -97,7 +97,8 @@ def _position(report: StepReport) -> str:
 
 def _pace(report: StepReport) -> str:
     left = timedelta(seconds=round(report.seconds_left))
-    return f"loss {report.loss:.4f}  {report.tokens_per_second:,.0f} tokens/s  {left} left"
+    loss = f"loss {report.loss:.4f}{format_metrics(report.metrics, '  ')}"
+    return f"{loss}  {report.tokens_per_second:,.0f} tokens/s  {left} left"
 
 
 def _memory(report: StepReport) -> str:

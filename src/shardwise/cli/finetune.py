@@ -163,6 +163,11 @@ def finetune(
         str, typer.Option(help=f"The optimizer: one of {', '.join(OPTIMIZERS)}.")
     ] = Options.optimizer,
     optimizer_args: flags.OptimizerArgs = None,
+    objective: flags.Objective = Options.objective,
+    beta: Annotated[
+        float | None,
+        automatic("How closely --objective dpo holds the model to its starting weights.", "0.1"),
+    ] = None,
     steps: Annotated[
         int | None, automatic("The number of optimizer steps to train for.", "one epoch")
     ] = None,
@@ -171,7 +176,12 @@ def finetune(
         automatic("Passes over the data to train for, such as 3 or 0.5, in place of --steps.", "1"),
     ] = None,
     batch_size: flags.BatchSize = Options.batch_size,
-    lr: Annotated[float | None, automatic("Peak learning rate.", "2e-5; 1e-6 for zeroflow")] = None,
+    lr: Annotated[
+        float | None,
+        automatic(
+            "Peak learning rate.", "2e-5; 1e-6 for zeroflow; a twentieth with --objective dpo"
+        ),
+    ] = None,
     lr_schedule: Annotated[
         LrSchedule | None,
         automatic(

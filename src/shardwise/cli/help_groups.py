@@ -35,6 +35,8 @@ _GROUPS = {
         "show",
     ),
     "Training": (
+        "objective",
+        "beta",
         "epochs",
         "steps",
         "batch_size",

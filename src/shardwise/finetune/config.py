@@ -127,6 +127,7 @@ def resolve_config(options: Options) -> RunConfig:
 def with_one_micro_batch_per_call(config: RunConfig) -> RunConfig:
     """Plan again, for a model whose blocks cannot run a larger batch in micro-batches."""
     size, precision = config.placement.micro_batch_size, config.placement.precision
+    size += -size % config.options.sequences_per_example
     request = replace(
         config.options, precision=precision, micro_batch_size=size, forward_batch_size=size
     )

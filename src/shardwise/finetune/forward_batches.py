@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.finetune.data.batches import Batch, Limits
-from shardwise.finetune.objective import LossAndMetrics, Objective
+from shardwise.finetune.objective import LossAndMetrics, Objective, run_model
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import rank
 
@@ -23,6 +23,7 @@ class ForwardBatchRunner:
     optimizer: Optimizer
     objective: Objective
     limits: Limits
+    device: torch.device
     world_size: int
     seed: int
 
@@ -42,9 +43,9 @@ class ForwardBatchRunner:
         losses: list[Tensor] = []
         metrics: dict[str, Tensor] = {}
         for number, part in enumerate(parts, start=1):
-            torch.manual_seed(dropout_seed(self.seed, step, part.first_row))
+            torch.manual_seed(dropout_seed(self.seed, step, part.rows[0]))
             with nullcontext() if number == len(parts) else self._accumulating():
-                sums = self.objective(part)
+                sums = self.objective(part, run_model(self.model, part, self.device).log_probs)
                 # DDP and FSDP average gradients over the ranks, which the last factor undoes.
                 loss = sums.loss / count * self.world_size
                 if torch.is_grad_enabled():

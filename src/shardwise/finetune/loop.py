@@ -15,9 +15,10 @@ from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.config import RunConfig, with_one_micro_batch_per_call
 from shardwise.finetune.data.batches import Batch, Limits, Row
 from shardwise.finetune.forward_batches import ForwardBatchRunner
-from shardwise.finetune.objective import CrossEntropy
+from shardwise.finetune.objective import DPO, CrossEntropy, Objective, run_model
 from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
+from shardwise.finetune.reference import Reference
 from shardwise.finetune.resume import saved_by_finetune
 from shardwise.finetune.summary import describe_plan
 from shardwise.finetune.trials import isolates_examples, runs_in_micro_batches
@@ -59,13 +60,19 @@ class TrainingLoop:
             del self.model
             gc.collect()  # A sharded model's memory is held by cycles.
             self.model = build_model(config, reporter).eval()
-        self._objective = CrossEntropy(self.model, device)
+        self._objective: Objective = CrossEntropy()
+        self._reference: Reference | None = None
+        if config.options.has_pairs:
+            self._objective = DPO(config.options.dpo_beta)
+            self._reference = Reference(config, self._limits(), reporter)
+            self._reference.prepare(self.model)
         self.optimizer = build_optimizer(self.model, config)
         self._runner = ForwardBatchRunner(
             self.model,
             self.optimizer,
             self._objective,
             self._limits(),
+            device=device,
             world_size=config.machine.ranks,
             seed=config.options.seed,
         )
@@ -94,6 +101,10 @@ class TrainingLoop:
         for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
             group["weight_decay"] = decay
 
+    def to_extra(self) -> dict[str, Any]:
+        """Return what a checkpoint's `extra` must hold for the objective."""
+        return self._reference.to_extra() if self._reference else {}
+
     def train(self, first_step: int) -> Iterator[StepReport]:
         """Train from `first_step` to the end of the schedule, yielding a report after each step."""
         config, optimizer, steps = self.config, self.optimizer, self.config.schedule.steps
@@ -101,7 +112,7 @@ class TrainingLoop:
         state_bytes = optimizer.memory()  # Slow to compute, and the same at every step.
         for step in range(first_step, steps):
             started = time.perf_counter()
-            if not self.model.training:
+            if self._objective.uses_dropout and not self.model.training:
                 self.model.train()
             lr = config.schedule.lr(step)
             for group in optimizer.param_groups:
@@ -133,20 +144,24 @@ class TrainingLoop:
             )
 
     @torch.no_grad()
-    def held_out_loss(self, after_batch: Callable[[], object] = lambda: None) -> float:
-        """Return the mean loss on the held-out data, calling `after_batch` after each batch."""
+    def evaluate(self, after_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
+        """Return the held-out "loss" and metrics, calling `after_batch` after each batch."""
         config, held_out = self.config, self.config.corpus.held_out
         self.model.eval()
-        total, count = torch.zeros((), dtype=torch.float64, device=config.machine.device), 0
+        totals: dict[str, Any] = {}
+        count = 0
         for rows in held_out.in_order(config.placement.forward_batch_size * config.machine.ranks):
             batch = self._batch(rows)
             count += self._objective.count(batch)
             for part in self._runner.split(batch):
-                total += self._objective(part).loss
+                log_probs = run_model(self.model, part, config.machine.device).log_probs
+                loss, metrics = self._objective(part, log_probs)
+                for name, value in {"loss": loss, **metrics}.items():
+                    totals[name] = totals.get(name, 0) + value.double()
             after_batch()
-        loss = _sum_over_ranks({"loss": float(total)})["loss"]
-        _require_finite(loss, "the held-out loss")
-        return loss / max(count, 1)
+        sums = _sum_over_ranks({name: float(total) for name, total in totals.items()})
+        _require_finite(sums["loss"], "the held-out loss")
+        return {name: total / max(count, 1) for name, total in sums.items()}
 
     def require_finite_weights(self) -> None:
         """Raise an error for a NaN or infinite weight, which no loss shows after the last step."""
@@ -193,6 +208,7 @@ class TrainingLoop:
             rows,
             padding=_TOKENS_PER_GATHER if placement.stage in (2, 3) else _TOKENS_PER_LAUNCH,
             tokens=rows * self.config.corpus.train.seq_len if takes_more else 0,
+            group=self.config.options.sequences_per_example,
         )
 
     def _step(self, step: int, batch: Batch) -> dict[str, float]:

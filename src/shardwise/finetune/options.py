@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig
-from shardwise.plan.request import Request, check_ranges, flag_of
+from shardwise.plan.request import ObjectiveName, Request, check_ranges, flag_of
 
 
 class DataFormat(StrEnum):
@@ -46,6 +46,9 @@ class TrackerName(StrEnum):
 #: Pairs of options that choose the same thing in two ways.
 ALTERNATIVES = (("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_split"))
 
+_DEFAULT_BETA = 0.1
+# DPO's rate is the optimizer's usual one divided by this, which gives AdamW TRL's default of 1e-6.
+_DPO_LR_DIVISOR = 20
 _RANGES = {
     "held_out": (0, 1),
     "steps": (1, math.inf),
@@ -96,6 +99,8 @@ class Options(Request):
     sample_tokens: int = 32
     sample_prompt: str | None = None
 
+    beta: float | None = None
+
     steps: int | None = None
     epochs: float | None = None
     lr: float | None = None
@@ -107,7 +112,17 @@ class Options(Request):
 
     @property
     def peak_lr(self) -> float:
-        return self.algorithm.lr if self.lr is None else self.lr
+        usual = self.algorithm.lr / (_DPO_LR_DIVISOR if self.has_pairs else 1)
+        return float(f"{usual:g}") if self.lr is None else self.lr
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the data is read as preference pairs."""
+        return self.objective is ObjectiveName.DPO
+
+    @property
+    def dpo_beta(self) -> float:
+        return _DEFAULT_BETA if self.beta is None else self.beta
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,6 +139,12 @@ class Options(Request):
                 "--lr-schedule constant has no warm-up: choose constant_with_warmup, "
                 "or pass --warmup-steps 0"
             )
+        if self.beta is not None and not self.has_pairs:
+            raise ValueError("--beta needs --objective dpo")
+        if not 0 < self.dpo_beta < math.inf:
+            raise ValueError(f"--beta must be a positive number, not {self.beta}")
+        if self.has_pairs and self.packing is Packing.ISOLATED:  # Pairs are never packed.
+            object.__setattr__(self, "packing", Packing.NONE)
         if self.resume and self.resume_from is not None:
             raise ValueError("--resume and --resume-from each choose a checkpoint: pass only one")
         if self.eval_every and self.held_out == 0:

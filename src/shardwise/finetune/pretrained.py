@@ -1,5 +1,6 @@
 """Load a Hugging Face model in stages, so that cheap checks come before the weights."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -44,6 +45,17 @@ class Pretrained(Architecture):
                     cached_file(self.name, part)
                 return index.parent
         return None
+
+    def weights_digest(self) -> str:
+        """Return a hash of the config's file and of the weights' files, once they are fetched."""
+        config = self._fetch(CONFIG_NAME)
+        assert config
+        weights = sorted(config.parent.glob("*.safetensors")) or sorted(config.parent.glob("*.bin"))
+        digest = hashlib.sha256()
+        for path in (config, *weights):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
 
     def load_generation_config(self, meta_model: PreTrainedModel) -> None:
         """Load the generation config as `from_pretrained` does, so that it is exported too."""

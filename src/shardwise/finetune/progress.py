@@ -1,5 +1,6 @@
 """The interface through which a run reports its progress."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +21,12 @@ class StepReport:
     seconds_left: float
     state_bytes: dict[str, int]
     peak_bytes: dict[str, int]
+
+
+def format_metrics(metrics: Mapping[str, float], separator: str) -> str:
+    """Return the metrics that are worth a place beside the loss, each after `separator`."""
+    shown = [name for name in ("margin", "accuracy") if name in metrics]
+    return "".join(f"{separator}{name} {metrics[name]:.3f}" for name in shown)
 
 
 class Reporter(Protocol):

@@ -39,10 +39,11 @@ _READ_DIFFERENTLY = (
 _BEFORE_THE_FLAG: Hyperparameters = {
     "--lr-schedule": "the default",
     "--eval-data": "none",
+    "--objective": "sft",
 }
 # The flags that may not change on resuming.
 _FIXED = (
-    *("--optimizer", "--optimizer-args"),
+    *("--objective", "--optimizer", "--optimizer-args"),
     # With the step, these determine every batch and every random number.
     *("--data", "--packing", "--batch-size", "--seq-len", "--held-out", "--seed"),
     "--eval-data",  # Losses from before and after the resume are compared.
@@ -73,6 +74,8 @@ def hyperparameters_of(
     arguments = sorted(parse_arguments(options.optimizer_args).items())
     sample = "" if corpus.arrangement.holds_out_end else _SAMPLE + corpus.held_out_digest
     return {
+        "--objective": options.objective.value,
+        **({"--beta": options.dpo_beta} if options.has_pairs else {}),
         "--optimizer": options.optimizer,
         "--optimizer-args": ",".join(f"{name}={value}" for name, value in arguments) or "empty",
         "--data": f"{totals.tokens - 1:,} tokens with hash {totals.digest}",

@@ -23,7 +23,7 @@ from shardwise.finetune.metrics import Metrics, choose_charts
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import recover_output, resumes_in_place, staged_output
 from shardwise.finetune.pretrained import Pretrained
-from shardwise.finetune.progress import Reporter
+from shardwise.finetune.progress import Reporter, format_metrics
 from shardwise.finetune.resume import History, history_from, saved_by_finetune, to_extra
 from shardwise.finetune.sampling import generate, sample_prompt, set_stop_tokens, stop_tokens
 from shardwise.finetune.saving import SaveTimer, require_room_to_save
@@ -115,6 +115,10 @@ def _join_ranks() -> None:
             torch.set_num_threads(threads)
 
 
+def _format_held_out(values: dict[str, float]) -> str:
+    return f"loss {values['loss']:.4f}{format_metrics(values, ', ')}"
+
+
 class _Run:
     """Runs the training loop, with evaluation, samples, metrics and checkpoints around it."""
 
@@ -143,13 +147,13 @@ class _Run:
         with deferring_signals(self._reporter) as self._request:
             try:
                 self._train()
-                held_out_loss = self._evaluate_again()
+                held_out = self._evaluate_again()
                 sample = self._sample("after")
             except Stopped as stop:
                 self._save_checkpoint()
                 self._say_how_to_resume(stop)
                 raise
-            self._write_model({"held_out_loss_after": held_out_loss, "sample_after": sample})
+            self._write_model(held_out | {"sample_after": sample})
 
     def _begin(self) -> None:
         config = self._config
@@ -159,14 +163,15 @@ class _Run:
         history = self._history
         history.tracker_runs = self._trackers.run_ids
         is_new = not (config.checkpoint and saved_by_finetune(config.checkpoint))
-        if is_new and config.corpus.held_out:
-            before = history.held_out_loss_before = self._loop.held_out_loss()
-            self._reporter.note("held-out", f"loss {before:.4f} before training")
+        before = self._loop.evaluate() if is_new and config.corpus.held_out else None
+        if before:
+            history.held_out_loss_before = before["loss"]
+            self._reporter.note("held-out", f"{_format_held_out(before)} before training")
         if is_new:
             history.sample_before = self._sample("before")
         on_first_rank(self._open_metrics, OSError)
-        if self._metrics and is_new and history.held_out_loss_before is not None:
-            self._metrics.add(history.step, {"held_out_loss": history.held_out_loss_before})
+        if before:
+            self._log_held_out(before)
         if (
             config.checkpoint
             and checkpoint_path(config.options.out, self._history.step) == config.checkpoint.path
@@ -193,7 +198,7 @@ class _Run:
             is_due = options.eval_every and report.step % options.eval_every == 0
             if is_due and report.step < report.steps and self._config.corpus.held_out:
                 self._reporter.note(
-                    "held-out", f"loss {self._evaluate():.4f} at step {report.step}"
+                    "held-out", f"{_format_held_out(self._evaluate())} at step {report.step}"
                 )
             if options.save_every and report.step % options.save_every == 0:
                 self._save_checkpoint()
@@ -204,20 +209,25 @@ class _Run:
         self._loop.optimizer.flush()
         self._loop.require_finite_weights()
 
-    def _evaluate_again(self) -> float | None:
+    def _evaluate_again(self) -> dict[str, Any]:
         before = self._history.held_out_loss_before
         if before is None:
-            return None
-        after = self._evaluate()
+            return {"held_out_loss_after": None}
+        values = self._evaluate()
+        after, others = values["loss"], format_metrics(values, ", ")
         verdict = "" if after < before else "; it did not fall, so try a lower --lr or more data"
-        self._reporter.note("held-out", f"loss {before:.4f} -> {after:.4f}{verdict}")
-        return after
+        self._reporter.note("held-out", f"loss {before:.4f} -> {after:.4f}{others}{verdict}")
+        return {f"held_out_{name}_after": value for name, value in values.items()}
 
-    def _evaluate(self) -> float:
-        loss = self._loop.held_out_loss(after_batch=self._stop_if_asked)
+    def _evaluate(self) -> dict[str, float]:
+        values = self._loop.evaluate(after_batch=self._stop_if_asked)
+        self._log_held_out(values)
+        return values
+
+    def _log_held_out(self, values: dict[str, float]) -> None:
         if self._metrics:
-            self._metrics.add(self._history.step, {"held_out_loss": loss})
-        return loss
+            named = {f"held_out_{name}": value for name, value in values.items()}
+            self._metrics.add(self._history.step, named)
 
     def _sample(self, when: str) -> str | None:
         config, model, tokenizer = self._config, self._loop.model, self._config.pretrained.tokenizer
@@ -263,7 +273,7 @@ class _Run:
                 config.hyperparameters, history, config.placement, config.machine.ranks
             )
         )
-        sw.save(path, loop.model, loop.optimizer, extra)
+        sw.save(path, loop.model, loop.optimizer, extra | loop.to_extra())
         self._checkpointed_step = history.step
         self._add_source(path)
         on_first_rank(lambda: self._metrics.flush() if self._metrics else None, OSError)

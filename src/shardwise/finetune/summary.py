@@ -18,6 +18,7 @@ def describe(config: RunConfig) -> dict[str, str]:
     """Return the lines to print before training, by topic. They name every automatic choice."""
     train = config.corpus.train
     schedule, batch_size = config.schedule, config.options.batch_size
+    rows = f"{batch_size} x 2" if config.options.has_pairs else batch_size
     return {
         "model": f"{config.options.model}, {config.footprint.parameter_count:,} parameters",
         **(
@@ -27,7 +28,7 @@ def describe(config: RunConfig) -> dict[str, str]:
         ),
         **describe_data(config.corpus),
         "schedule": (
-            f"{schedule.steps} steps of {batch_size} x {train.seq_len} tokens "
+            f"{schedule.steps} steps of {rows} x {train.seq_len} tokens "
             f"({schedule.steps * batch_size / len(train):.1f} epochs), "
             f"lr {schedule.peak_lr:g} after {schedule.warmup_steps} warm-up steps"
             + (f", {schedule.name}" if schedule.name else "")
@@ -60,6 +61,7 @@ def describe_data(corpus: Corpus, most_files: int | None = 20) -> dict[str, str]
     train, held_out, caveats = corpus.train, corpus.held_out, corpus.caveats()
     listing, packed_len = corpus.source.listing, corpus.arrangement.packed_len
     alone = f"; an example of more than {packed_len} has a row of its own"
+    rows = "pairs of rows" if corpus.store.totals.has_pairs else "rows"
     return {
         "read": names_of(listing.read, most_files),
         **({"left out": listing.describe_left_out(most_files)} if listing.left_out else {}),
@@ -72,7 +74,7 @@ def describe_data(corpus: Corpus, most_files: int | None = 20) -> dict[str, str]
         ),
         "data": (
             f"{train.token_count:,} tokens to train on, {held_out.token_count:,} held out, "
-            f"in {len(train) + len(held_out):,} rows of up to {train.seq_len}"
+            f"in {len(train) + len(held_out):,} {rows} of up to {train.seq_len}"
             + (alone if packed_len < train.seq_len else "")
         ),
     }
@@ -90,6 +92,7 @@ def summarize(config: RunConfig) -> dict[str, Any]:
             "dtype": config.dtype,
             "seq_len": config.corpus.train.seq_len,
             "lr": config.schedule.peak_lr,
+            "beta": config.hyperparameters.get("--beta"),
             "steps": config.schedule.steps,
             "warmup_steps": config.schedule.warmup_steps,
         },

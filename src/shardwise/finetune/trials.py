@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.finetune.data.batches import Batch, Segment
-from shardwise.finetune.objective import CrossEntropy
+from shardwise.finetune.objective import run_model
 from shardwise.parallel.structure import blocks_of, unwrap
 from shardwise.streaming.module_state import ModuleState
 from shardwise.streaming.recompute import unsliced_blocks
@@ -44,6 +44,6 @@ def runs_in_micro_batches(
     state = ModuleState([each for block in blocks_of(unwrap(model)) for each in block.modules()])
     with state.restored(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "shardwise.recompute")
-        CrossEntropy(model, device)(batch)
+        run_model(model, batch, device)
     model.eval()
     return not unsliced_blocks(model)

@@ -17,6 +17,7 @@ class Segment:
     """Tokens that attend to each other. `tokens[:-1]` are the inputs, `tokens[1:]` the targets."""
 
     tokens: Tokens
+    reference_log_prob: float = 0.0  # in a preference pair, of all the targets
 
     def __len__(self) -> int:
         return len(self.tokens) - 1
@@ -36,7 +37,11 @@ class Batch:
     targets: torch.Tensor
     positions: torch.Tensor  # `position_ids`, which restart at 0 in each segment
     lengths: list[int]  # each row's tokens, without padding
-    first_row: int = 0  # for part of a batch, the index of its first row in the whole batch
+    rows: list[int]  # each row's index in the whole batch
+    reference_log_probs: list[float]  # one for each row
+    is_dummy: bool = (
+        False  # A rank that has run out of rows runs these, and they count for nothing.
+    )
 
     @classmethod
     def collate(cls, rows: Sequence[Row]) -> "Batch":
@@ -58,6 +63,8 @@ class Batch:
             torch.from_numpy(targets),
             torch.from_numpy(positions),
             lengths,
+            list(range(len(rows))),
+            [sum(segment.reference_log_prob for segment in row) for row in rows],
         )
 
     @property
@@ -73,24 +80,28 @@ class Batch:
         """Return one rank's rows for each call of the model, from the longest to the shortest.
 
         Every forward and backward pass runs collectives, so all ranks get the same number of
-        calls. A rank that has run out of rows gets a dummy row with no targets.
+        calls. A rank that has run out of rows gets a dummy with no targets.
         """
-        order = sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row])
-        filler = self._rows(order[-1:])
-        filler = replace(filler, targets=torch.full_like(filler.targets, IGNORE_INDEX))
-        lengths, parts, start = [self.lengths[row] for row in order], [], 0
+        size = limits.group
+        longest = [max(self.lengths[row : row + size]) for row in range(0, len(self.lengths), size)]
+        order = sorted(range(len(longest)), key=lambda group: -longest[group])
+        dummy = self._groups(order[-1:], size)
+        dummy = replace(dummy, targets=torch.full_like(dummy.targets, IGNORE_INDEX), is_dummy=True)
+        lengths, parts, start = [longest[group] * size for group in order], [], 0
         while start < len(order):
             stop = limits.end_of_call(lengths, start, ranks)
             share = math.ceil((stop - start) / ranks)
             own = order[start:stop][rank * share : (rank + 1) * share]
-            parts.append(self._rows(own) if own else filler)
+            parts.append(self._groups(own, size) if own else dummy)
             start = stop
         return parts
 
-    def _rows(self, rows: list[int]) -> "Batch":
+    def _groups(self, groups: list[int], size: int) -> "Batch":
+        rows = [group * size + member for group in groups for member in range(size)]
         lengths = [self.lengths[row] for row in rows]
         part = rows, slice(max(1, *lengths))
-        return Batch(self.inputs[part], self.targets[part], self.positions[part], lengths, rows[0])
+        tensors = self.inputs[part], self.targets[part], self.positions[part]
+        return Batch(*tensors, lengths, rows, [self.reference_log_probs[row] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -100,11 +111,13 @@ class Limits:
     rows: int
     padding: int  # the tokens of padding that cost as much as another call
     tokens: int = 0  # More than `rows` rows are allowed while, padded, they have no more tokens.
+    group: int = 1  # This many consecutive rows stay in one call, as the two of a pair must.
 
     def end_of_call(self, lengths: Sequence[int], start: int, ranks: int) -> int:
-        """Return where the rows end that the ranks run together, given descending `lengths`."""
+        """Return where the groups end that the ranks run together, given descending `lengths`."""
         longest = max(lengths[start], 1)
-        stop = min(start + max(self.rows, self.tokens // longest) * ranks, len(lengths))
+        each = max(self.rows // self.group, self.tokens // longest)
+        stop = min(start + each * ranks, len(lengths))
         # Ending between these rows would leave ranks idle, and save the others nothing.
         for row in range(start + ranks, stop, ranks):
             if (longest - lengths[row]) * math.ceil((stop - row) / ranks) > self.padding:

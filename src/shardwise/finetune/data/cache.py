@@ -16,7 +16,7 @@ from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from shardwise.finetune.data.examples import Examples
-from shardwise.finetune.data.tokens import ExampleEncoder, Tokens, token_ids
+from shardwise.finetune.data.tokens import ExampleEncoder, Tokens, align_pairs, token_ids
 
 _TOKENS, _ENDS, _TOTALS, _CHECKSUMS = "tokens.int32", "ends.int64", "totals.json", "checksums"
 # The tokens decode to the data, so only their owner may read them.
@@ -31,6 +31,7 @@ class Totals:
 
     layout: str = "text"
     has_chats: bool = False
+    has_pairs: bool = False  # If so, each chosen example is followed by its rejected one.
     examples: int = 0
     skipped: int = 0
     tokens: int = 0
@@ -123,6 +124,7 @@ def _key(examples: Examples, tokenizer: Any) -> str:
         *(_ENCODING_VERSION, version("shardwise"), examples.source.fingerprint(), examples.columns),
         *(vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map),
         *(version("transformers"), tokenizer.split_special_tokens, examples.verbatim),
+        examples.has_pairs,
         os.geteuid(),  # Users may share the folder, but cannot read each other's entries.
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
@@ -154,7 +156,8 @@ def _build(folder: Path, examples: Examples, tokenizer: PreTrainedTokenizerBase)
     try:
         with (folder / _TOKENS).open("wb") as tokens, (folder / _ENDS).open("wb") as ends:
             ends.write(np.int64(0).tobytes())
-            for chunk, is_last in encoder.encode(examples):
+            chunks = encoder.encode(examples)
+            for chunk, is_last in align_pairs(chunks) if examples.has_pairs else chunks:
                 tokens.write(chunk.data)
                 digest.update(chunk.data)
                 totals.tokens += len(chunk)
@@ -169,7 +172,7 @@ def _build(folder: Path, examples: Examples, tokenizer: PreTrainedTokenizerBase)
         shutil.rmtree(folder, ignore_errors=True)
         raise
     totals.layout = " and ".join(examples.layouts) or totals.layout
-    totals.has_chats = encoder.has_chats
+    totals.has_chats, totals.has_pairs = encoder.has_chats, examples.has_pairs
     totals.stop_ids = sorted(encoder.chats.stop_ids)
     totals.notes = examples.notes() + encoder.chats.notes()
     totals.skipped, totals.digest = encoder.skipped, digest.hexdigest()[:16]

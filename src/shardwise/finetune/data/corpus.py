@@ -29,6 +29,8 @@ from shardwise.finetune.data.packing import (
     groups_of,
     groups_without,
 )
+from shardwise.finetune.data.pairs import PairDataset, sequences_of
+from shardwise.finetune.data.preferences import PreferencePairs
 from shardwise.finetune.data.readers.records import Source
 from shardwise.finetune.data.template import choose_template
 from shardwise.finetune.data.tokens import adds_bos
@@ -70,7 +72,8 @@ class Corpus:
 
     def caveats(self) -> str | None:
         """Describe the examples that were skipped or truncated, or return None if none were."""
-        packed = [rows for rows in (self.train, self.held_out) if isinstance(rows, PackedExamples)]
+        both = self.train, self.held_out
+        packed = [rows for rows in both if isinstance(rows, PackedExamples | PairDataset)]
         limit = f"--seq-len {self.train.seq_len}"
         limit += f" ({self.limited_by})" if self.limited_by else ""
         lost = f"lose their ends, {sum(rows.cut_tokens for rows in packed):,} tokens in all"
@@ -79,7 +82,8 @@ class Corpus:
             f"are truncated at {limit}, and {lost}": sum(rows.cut for rows in packed),
             f"have no answer within {limit}, and are skipped": sum(r.dropped for r in packed),
         }
-        return "; ".join(f"{n:,} examples {fate}" for fate, n in counts.items() if n) or None
+        kind = "pairs" if self.store.totals.has_pairs else "examples"
+        return "; ".join(f"{n:,} {kind} {fate}" for fate, n in counts.items() if n) or None
 
 
 def source_of(options: Options) -> Source:
@@ -113,7 +117,7 @@ def load_corpus(
         (eval_source := source_of(eval_options)).check()
     require_disjoint(source_of(options), eval_source, options)
     whole = replace(eval_options, data=options.data, split=options.split)
-    corpus = _load(whole, tokenizer, context_length, fits, saved, released_digest)
+    corpus = _load(whole, tokenizer, context_length, fits, saved, released_digest, is_all=False)
     template, arrangement = tokenizer.chat_template, corpus.arrangement
     with blaming_eval_flags():
         evaluation = _load(eval_options, tokenizer, context_length, fits, arrangement, None)
@@ -130,21 +134,28 @@ def _load(
     fits: Callable[[int], bool],
     saved: Arrangement | None,
     released_digest: str | None,
+    *,
+    is_all: bool = True,
 ) -> Corpus:
+    """Load one source. `is_all` is false if its `seq_len` must also suit another source."""
     own_template, source = tokenizer.chat_template, source_of(options)
     template = choose_template(tokenizer, options.chat_template, adds_bos=adds_bos(tokenizer))
-    examples = Examples(source, options.columns, verbatim=bool(saved and saved.holds_out_end))
+    reader = PreferencePairs if options.has_pairs else Examples
+    examples = reader(source, options.columns, verbatim=bool(saved and saved.holds_out_end))
     store = load_or_tokenize(examples, tokenizer, options.cache_dir)
     if released_digest and released_digest != store.totals.digest:
         store = find_released(released_digest, options.cache_dir) or store
     totals = store.totals
     origin = f"{totals.examples:,} examples of {totals.layout}"
+    if totals.has_pairs:
+        origin = f"{totals.examples // 2:,} pairs of {totals.layout}"
     if totals.has_chats:
         origin += f", in {template}"
     elif not options.chat_template:
         tokenizer.chat_template = own_template
     if not totals.examples:
         what = "no text" if totals.layout == "text" else "no answers"
+        what = "no pair of two different answers" if totals.has_pairs else what
         raise ValueError(f"too little data: {source} holds {what}")
     if totals.layout != "text" and options.packing is Packing.JOINED:
         raise ValueError(f"--packing joined is for text, and {source} has {totals.layout}")
@@ -160,6 +171,8 @@ def _load(
         longest, limited_by = _longest_possible(needed, context_length, fits)
         lengths = (min(length, context_length or length) for length in _DEFAULT_PACKED_LENS)
         choices = [Arrangement(max(length, longest), length) for length in dict.fromkeys(lengths)]
+        if totals.has_pairs:  # No row is filled up, so the plan needs room only for the longest.
+            choices = [Arrangement(max(longest, 2), max(longest, 2))] if is_all else choices[:1]
     for choice in choices:
         corpus = Corpus(source, store, origin, choice, *_split(store, choice, options), limited_by)
         if len(corpus.train) >= options.batch_size:
@@ -169,10 +182,11 @@ def _load(
 
 def require_a_batch(corpus: Corpus, options: Options) -> None:
     if (rows := len(corpus.train)) < options.batch_size:
+        kind = "pairs" if options.has_pairs else "sequences"
         remedy = corpus.caveats() or "add more data, or lower --batch-size or --seq-len"
         raise ValueError(
             f"too little data: the {corpus.store.totals.tokens:,} tokens of {corpus.source} leave "
-            f"{rows} training sequences of {corpus.train.seq_len}, and a step takes "
+            f"{rows} training {kind} of {corpus.train.seq_len}, and a step takes "
             f"{options.batch_size}; {remedy}"
         )
 
@@ -203,6 +217,13 @@ def _split(
         joined = options.packing is Packing.JOINED
         train = TextWindows(store, others, seq_len, joined=joined)
         return train, TextWindows(store, spans, seq_len, joined=joined), spans
+    if totals.has_pairs:
+        chosen = held_out.sample_examples(totals.examples // 2, share)
+        return (
+            PairDataset(store, groups_without(chosen, totals.examples // 2), seq_len),
+            PairDataset(store, groups_of(chosen), seq_len),
+            store.spans(sequences_of(chosen)),
+        )
     if arrangement.holds_out_end:
         chosen = held_out.last_examples(totals.examples, share)
     else:

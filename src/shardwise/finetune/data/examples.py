@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from shardwise.finetune.data.fields import (
     MEDIA,
@@ -37,7 +37,14 @@ class Chat(NamedTuple):
     variables: Fields | None = None  # for the chat template, such as `enable_thinking`
 
 
-Example = str | Completion | Chat
+class Pair(NamedTuple):
+    """Two answers to one prompt, of which the first is preferred."""
+
+    chosen: Completion | Chat
+    rejected: Completion | Chat
+
+
+Example = str | Completion | Chat | Pair
 
 
 class Layout(NamedTuple):
@@ -51,7 +58,7 @@ class Layout(NamedTuple):
     build: Callable[[Fields], Example]
 
 
-def _chat(fields: Fields, turns: list[Message], *, answers: int | None = None) -> Chat:
+def chat_of(fields: Fields, turns: list[Message], *, answers: int | None = None) -> Chat:
     """Return a chat with the record's system prompt and tools, and its last `answers` learned."""
     has_system = bool(turns) and turns[0]["role"] == "system"
     if not has_system or fields.get("system") == turns[0]["content"]:
@@ -89,26 +96,34 @@ def _has_null_parameter(tool: Fields) -> bool:
 
 def _conversation(name: str) -> Callable[[Fields], Chat]:
     def build(fields: Fields) -> Chat:
-        chat = _chat(fields, _with_chosen(read_turns(pop_list(fields, name)), fields))
-        if chat.tools and name != "messages":  # ShareGPT lists bare schemas.
-            return chat._replace(tools=list(map(_as_function, chat.tools)))
-        return chat
+        chat = chat_of(fields, _with_chosen(read_turns(pop_list(fields, name)), fields))
+        return chat if name == "messages" else with_function_tools(chat)
 
     return build
 
 
+def with_function_tools(chat: Chat) -> Chat:
+    """Wrap the bare schemas that ShareGPT lists as its tools."""
+    return chat._replace(tools=list(map(_as_function, chat.tools))) if chat.tools else chat
+
+
+def turns_of_answer(answer: str | Fields | list[Any]) -> list[Message]:
+    """Read an answer of a preference pair, which is a text, a turn or a chat."""
+    if isinstance(answer, str):
+        saved = parsed(answer)
+        first = saved[0] if isinstance(saved, list) and saved else saved
+        is_turn = isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
+        answer = saved if is_turn else {"role": "assistant", "content": answer}
+    return read_turns(answer if isinstance(answer, list) else [answer])
+
+
 def _with_chosen(turns: list[Message], fields: Fields) -> list[Message]:
-    """End a preference pair's chat with its `chosen` answer, which is a text, a turn or a chat."""
+    """End a preference pair's chat with its `chosen` answer."""
     chosen = fields.get("chosen")
     if is_blank(chosen) or not isinstance(chosen, str | dict | list) or not turns:
         return turns
     del fields["chosen"]
-    if isinstance(chosen, str):
-        saved = parsed(chosen)
-        first = saved[0] if isinstance(saved, list) and saved else saved
-        is_turn = isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
-        chosen = saved if is_turn else {"role": "assistant", "content": chosen}
-    ending = read_turns(chosen if isinstance(chosen, list) else [chosen])
+    ending = turns_of_answer(chosen)
     if turns[-1]["role"] != "assistant":
         return ending if ending[: len(turns)] == turns else turns + ending
     if turns[-1]["content"].strip() != ending[-1]["content"].strip():
@@ -119,36 +134,41 @@ def _with_chosen(turns: list[Message], fields: Fields) -> list[Message]:
     return turns
 
 
+def instruction_turns(fields: Fields, question: str) -> list[Message]:
+    """Return the turns of a record's `history`, and then the user's turn that asks `question`."""
+    more = [
+        pop_string(fields, key, optional=True) for key in ("input", "context") if key != question
+    ]
+    parts = [part for part in (pop_string(fields, question), *more) if part.strip()]
+    history = pop_list(fields, "history")
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise ValueError('"history" must be a list of [instruction, answer] pairs')
+    return read_turns(
+        {"role": role, "content": content}
+        for pair in (*history, ["\n\n".join(parts)])
+        for role, content in zip(("user", "assistant"), pair, strict=False)
+    )
+
+
 def _instruction(question: str, answer: str) -> Callable[[Fields], Chat]:
     def build(fields: Fields) -> Chat:
-        more = [
-            pop_string(fields, key, optional=True)
-            for key in ("input", "context")
-            if key != question
-        ]
-        parts = [part for part in (pop_string(fields, question), *more) if part.strip()]
-        pairs = [*pop_list(fields, "history"), ["\n\n".join(parts), pop_string(fields, answer)]]
-        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-            raise ValueError('"history" must be a list of [instruction, answer] pairs')
-        turns = read_turns(
-            {"role": role, "content": content}
-            for pair in pairs
-            for role, content in zip(("user", "assistant"), pair, strict=True)
-        )
-        return _chat(fields, turns, answers=1)
+        turns = instruction_turns(fields, question)
+        turns.append({"role": "assistant", "content": pop_string(fields, answer)})
+        return chat_of(fields, turns, answers=1)
 
     return build
 
 
-def _holds_turns(value: Any) -> bool:
+def holds_turns(value: Any) -> bool:
+    """Return whether a field is a list of turns, which a CSV cell spells as a string."""
     return bool(_TURNS.match(value)) if isinstance(value, str) else isinstance(value, list)
 
 
 def _completion(fields: Fields) -> Example:
-    if not all(_holds_turns(fields[key]) for key in ("prompt", "completion")):
+    if not all(holds_turns(fields[key]) for key in ("prompt", "completion")):
         return Completion(pop_string(fields, "prompt"), pop_string(fields, "completion"))
     prompt, answer = (read_turns(pop_list(fields, key)) for key in ("prompt", "completion"))
-    return _chat(fields, prompt + answer, answers=len(answer))
+    return chat_of(fields, prompt + answer, answers=len(answer))
 
 
 _PAIRS = (
@@ -178,7 +198,7 @@ LAYOUTS = (
 _FLAGS = ("label", "kto_tag", "loss")
 _OPTIONAL = (
     *("system", "input", "context", "history", "tools", "functions", "chat_template_kwargs"),
-    *("chosen", "weight", *_FLAGS),
+    *("chosen", "rejected", "weight", *_FLAGS),
 )
 
 
@@ -192,14 +212,17 @@ class Examples:
             data spells them. A run that release 0.1.0 started needs this to resume.
     """
 
+    has_pairs = False
+    known_layouts: tuple[Layout, ...] = LAYOUTS
+
     def __init__(
         self, source: Source, columns: str | None = None, *, verbatim: bool = False
     ) -> None:
         self.source, self.columns, self.verbatim = source, _parse_columns(columns), verbatim
         self.layouts: dict[str, str] = {}
         self._mapped = {ours: theirs for ours, theirs in self.columns.items() if theirs}
-        needed = self._mapped.keys() - set(_OPTIONAL)
-        self._layouts = [each for each in LAYOUTS if needed & set(each.needs)] or LAYOUTS
+        needed, known = self._mapped.keys() - set(_OPTIONAL), self.known_layouts
+        self._layouts = [each for each in known if needed & set(each.needs)] or known
         self._unused: dict[str, None] = {}
         self._rejected: Counter[str] = Counter()
 
@@ -241,7 +264,7 @@ class Examples:
 
     def _choose_layout(self, place: str, saved: Fields) -> Layout:
         """Return the layout of a file, given its first record."""
-        layout = self._find(list(saved)) or _refuse(saved)
+        layout = self._find(list(saved)) or self._refuse(saved)
         self.layouts.setdefault(layout.name, place)
         if _TEXT.name in self.layouts and len(self.layouts) > 1:
             name, other = next(iter(self.layouts.items()))
@@ -264,6 +287,16 @@ class Examples:
             if name and len(self._unused) < _MOST_UNUSED_NAMES and not is_blank(value):
                 self._unused[name] = None
         return example
+
+    def _refuse(self, names: Collection[str]) -> NoReturn:
+        example = "prompt=Q,completion=A"
+        if "chosen" in casefolded(dict.fromkeys(names)):
+            example = "prompt=Q,response=chosen or messages=chosen, or pass --objective dpo"
+        raise ValueError(
+            f"no fields to train on (found: {listed(names)}): name them text, messages, "
+            "instruction and output, or prompt and completion, or map them as in "
+            f"--columns {example}"
+        )
 
     def _find(self, names: Collection[str]) -> Layout | None:
         folded = {str(name).strip().casefold() for name in names}
@@ -309,12 +342,3 @@ def _parse_columns(text: str | None) -> dict[str, str]:
             )
         columns[ours] = theirs
     return columns
-
-
-def _refuse(fields: Fields) -> Layout:
-    is_pair = "chosen" in casefolded(fields)
-    example = "prompt=Q,response=chosen or messages=chosen" if is_pair else "prompt=Q,completion=A"
-    raise ValueError(
-        f"no fields to train on (found: {listed(fields)}): name them text, messages, instruction "
-        f"and output, or prompt and completion, or map them as in --columns {example}"
-    )

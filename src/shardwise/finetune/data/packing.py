@@ -38,6 +38,10 @@ class RowDataset(ABC):
         places = (divmod(place, len(self)) for place in range(step * size, (step + 1) * size))
         return [self[int(_order(seed, epoch, len(self))[index])] for epoch, index in places]
 
+    def first_used(self, count: int, seed: int) -> npt.NDArray[np.int64]:
+        """Return the sorted indexes of the first `count` rows that `for_step` gives."""
+        return np.sort(_order(seed, 0, len(self))[:count])
+
     def in_order(self, size: int) -> Iterator[list[Row]]:
         """Yield all rows unshuffled, `size` at a time."""
         for start in range(0, len(self), size):

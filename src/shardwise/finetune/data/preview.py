@@ -30,8 +30,10 @@ def preview(
         f"{totals.tokens:,} in all, of which {totals.learned:,} are learned; the longest example "
         f"has {totals.longest:,}; hash {totals.digest}",
     )
-    bounds = store.bounds(0, min(count, totals.examples)).tolist()
-    for number, (start, stop) in enumerate(pairwise(bounds), start=1):
+    sides = (", chosen", ", rejected") if totals.has_pairs else ("",)
+    bounds = store.bounds(0, min(count * len(sides), totals.examples)).tolist()
+    for index, (start, stop) in enumerate(pairwise(bounds)):
+        number = f"{index // len(sides) + 1}{sides[index % len(sides)]}"
         length, is_text = stop - start, totals.layout == "text"
         most = _MOST_TEXT_TOKENS if is_text else corpus.train.seq_len + 1
         seen = store.tokens(start, min(stop, start + most))
@@ -40,5 +42,5 @@ def preview(
         yield "example", f"{number}: {length:,} tokens{cut}, {learned:,} learned"
         for is_learned, run in groupby(seen.tolist(), key=lambda token: token >= 0):
             yield "  learn" if is_learned else "  context", decode(tokenizer, list(run))
-    if (more := totals.examples - count) > 0:
+    if (more := totals.examples // len(sides) - count) > 0:
         yield "example", f"and {more:,} more: --show sets how many are printed"

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardwise.finetune.data.answers import Spans
 from shardwise.finetune.data.chats import ChatRenderer
-from shardwise.finetune.data.examples import Chat, Completion, Example
+from shardwise.finetune.data.examples import Chat, Completion, Example, Pair
 from shardwise.finetune.data.long_texts import PIECE_CHARACTERS, Piece, TextCutter
 from shardwise.finetune.data.readers.text import TextPart
 
@@ -75,22 +75,32 @@ class ExampleEncoder:
     def _chunks(self, example: Example) -> Iterator[_TextChunk]:
         """Yield an example's text, with BOS and EOS to add unless a chat template wrote it."""
         prefix, suffix = self._prefix, [self._tokenizer.eos_token_id]
-        if isinstance(example, Chat):
+        if isinstance(example, Pair):
+            # An empty completion is an answer too: it stops at once.
+            answers = [
+                [self._completion(each)] if isinstance(each, Completion) else [*self._chunks(each)]
+                for each in example
+            ]
+            yield from answers[0] + answers[1] if all(answers) else ()
+        elif isinstance(example, Chat):
             self.has_chats = True
-            text, answers = self.chats.render(example)
-            if answers:
-                yield _TextChunk(text, answers, [], [])
+            text, spans = self.chats.render(example)
+            if spans:
+                yield _TextChunk(text, spans, [], [])
         elif isinstance(example, Completion):
-            text = "".join(example)
             if example.completion.strip():
-                suffix = [] if text.endswith(self._tokenizer.eos_token) else suffix
-                prefix = [] if text.startswith(self._tokenizer.bos_token or "\0") else prefix
-                yield _TextChunk(text, [(len(example.prompt), len(text))], prefix, suffix)
+                yield self._completion(example)
         elif example.strip():
             if not self._verbatim:  # The text may have been through a template already.
                 suffix = [] if example.rstrip().endswith(self._tokenizer.eos_token) else suffix
                 prefix = [] if example.startswith(self._tokenizer.bos_token or "\0") else prefix
             yield _TextChunk(example, None, prefix, suffix, not isinstance(example, TextPart))
+
+    def _completion(self, example: Completion) -> _TextChunk:
+        text, tokenizer = "".join(example), self._tokenizer
+        prefix = [] if text.startswith(tokenizer.bos_token or "\0") else self._prefix
+        suffix = [] if text.endswith(tokenizer.eos_token) else [tokenizer.eos_token_id]
+        return _TextChunk(text, [(len(example.prompt), len(text))], prefix, suffix)
 
     def _cut(self, chunk: _TextChunk) -> Iterator[_TextChunk]:
         """Yield a long chunk in pieces that the tokenizer needs little memory for."""
@@ -137,6 +147,26 @@ class ExampleEncoder:
                 prefix = [~token for token in prefix]
                 ids = _mask_context(ids, encoded["offset_mapping"][index], chunk.answers)
             yield np.array(prefix + ids[chunk.repeated :] + chunk.suffix, np.int32), chunk.is_last
+
+
+def align_pairs(chunks: Iterable[tuple[Tokens, bool]]) -> Iterator[tuple[Tokens, bool]]:
+    """Start both answers of each pair at the same token, so that they have the same context.
+
+    They start apart if the prompt's last token merges with the first of only one answer.
+    """
+    pieces: list[Tokens] = []
+    pair: list[Tokens] = []
+    for chunk, is_last in chunks:
+        pieces.append(chunk)
+        if is_last:
+            pair.append(np.concatenate(pieces))
+            pieces = []
+        if len(pair) == 2:
+            starts = [int(np.argmax(tokens >= 0)) for tokens in pair]
+            for tokens, start in zip(pair, starts, strict=True):
+                tokens[min(starts) : start] = token_ids(tokens[min(starts) : start])
+                yield tokens, True
+            pair = []
 
 
 def _mask_context(ids: list[int], offsets: Spans, answers: Spans) -> list[int]:

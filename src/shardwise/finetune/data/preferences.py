@@ -1,0 +1,140 @@
+"""Interpret each record as a preference pair, in the layouts of TRL and LLaMA-Factory."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
+
+from shardwise.finetune.data.examples import (
+    Chat,
+    Completion,
+    Example,
+    Examples,
+    Layout,
+    Pair,
+    chat_of,
+    holds_turns,
+    instruction_turns,
+    turns_of_answer,
+    with_function_tools,
+)
+from shardwise.finetune.data.fields import Fields, listed, pop_list, pop_string
+from shardwise.finetune.data.turns import Message, read_turns
+
+_ANSWERS = ("chosen", "rejected")
+
+
+def _pop_answer(fields: Fields, name: str) -> list[Message]:
+    value = fields.pop(name) if isinstance(fields[name], dict | list) else pop_string(fields, name)
+    return turns_of_answer(value) if value != [] else turns_of_answer("")
+
+
+def _chats(fields: Fields, prompt: list[Message]) -> Pair:
+    """Return the record's answers after `prompt`. An answer may also be a whole chat."""
+    answers = [_pop_answer(fields, name) for name in _ANSWERS]
+    if prompt and prompt[-1] == answers[0][-1]:  # `messages` may be the chosen chat.
+        prompt = prompt[:-1]
+    chosen, rejected = (_after(prompt, answer) for answer in answers)
+    if "assistant" not in {turn["role"] for turn in chosen} & {turn["role"] for turn in rejected}:
+        raise ValueError('"chosen" and "rejected" must each have a turn of the assistant')
+    shared = _common_length(chosen, rejected)
+    if any(turns[shared:] and turns[shared]["role"] != "assistant" for turns in (chosen, rejected)):
+        raise ValueError(
+            f'"chosen" and "rejected" differ in turn {shared + 1}, before the assistant answers: '
+            "a pair needs two answers to the same prompt"
+        )
+    first = chat_of(fields, chosen, answers=len(chosen) - shared)
+    context = first.messages[: first.first_answer]
+    return Pair(first, first._replace(messages=context + rejected[shared:]))
+
+
+def _after(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """Return the prompt and then the answer, unless the answer repeats the prompt."""
+    start = next((n for n, turn in enumerate(prompt) if turn["role"] != "system"), len(prompt))
+    if answer[0]["role"] == "assistant" and answer[: len(prompt)] != prompt:
+        return prompt + answer
+    if answer[0]["role"] == "system":
+        return answer
+    is_continued = (
+        prompt[start:] and prompt[-1]["role"] == "assistant" and prompt[start] != answer[0]
+    )
+    return prompt + answer if is_continued else prompt[:start] + answer
+
+
+def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, dict) or holds_turns(value)
+
+
+def _conversation(name: str) -> Callable[[Fields], Pair]:
+    def build(fields: Fields) -> Pair:
+        pair = _chats(fields, read_turns(pop_list(fields, name)))
+        if name == "messages":
+            return pair
+        return Pair(*(with_function_tools(chat) for chat in pair if isinstance(chat, Chat)))
+
+    return build
+
+
+def _instruction(question: str) -> Callable[[Fields], Pair]:
+    return lambda fields: _chats(fields, instruction_turns(fields, question))
+
+
+def _explicit_prompt(fields: Fields) -> Pair:
+    if holds_turns(fields["prompt"]):
+        return _chats(fields, read_turns(pop_list(fields, "prompt")))
+    prompt = pop_string(fields, "prompt")
+    if any(_is_chat(fields[name]) for name in _ANSWERS):
+        return _chats(fields, [{"role": "user", "content": prompt}])
+    return Pair(*(Completion(prompt, pop_string(fields, name)) for name in _ANSWERS))
+
+
+def _implicit_prompt(fields: Fields) -> Pair:
+    if any(_is_chat(fields[name]) for name in _ANSWERS):
+        return _chats(fields, [])
+    texts = [pop_string(fields, name) for name in _ANSWERS]
+    prompt = texts[0][: _common_length(*texts)].removesuffix(" ")  # A token starts with its space.
+    return Pair(*(Completion(prompt, text[len(prompt) :]) for text in texts))
+
+
+def _layout(field: str, build: Callable[[Fields], Pair]) -> Layout:
+    return Layout(f"{field}/chosen/rejected", (field, *_ANSWERS), build)
+
+
+class PreferencePairs(Examples):
+    """The preference pairs of a data source."""
+
+    has_pairs = True
+    known_layouts = (
+        *(
+            _layout(name, _conversation(name))
+            for name in ("messages", "conversations", "conversation")
+        ),
+        _layout("prompt", _explicit_prompt),
+        *(
+            _layout(name, _instruction(name))
+            for name in ("instruction", "question", "query", "input")
+        ),
+        Layout("chosen/rejected", _ANSWERS, _implicit_prompt),
+    )
+
+    _identical = 0
+
+    def notes(self) -> list[str]:
+        skipped = f"{self._identical:,} pairs are skipped, because their two answers are the same"
+        return [skipped] * bool(self._identical) + super().notes()
+
+    def _build(self, layout: Layout, fields: Fields) -> Example | None:
+        pair = super()._build(layout, fields)
+        if isinstance(pair, Pair) and pair.chosen == pair.rejected:
+            self._identical += 1
+            return None
+        return pair
+
+    def _refuse(self, names: Collection[str]) -> NoReturn:
+        raise ValueError(
+            f'--objective dpo needs the fields "chosen" and "rejected" (found: {listed(names)}): '
+            "map yours as in --columns prompt=Q,chosen=A,rejected=B"
+        )
