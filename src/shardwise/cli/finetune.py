@@ -168,6 +168,13 @@ def finetune(
         float | None,
         automatic("How closely --objective dpo holds the model to its starting weights.", "0.1"),
     ] = None,
+    router_aux_loss: Annotated[
+        float | None,
+        automatic(
+            "The weight of a mixture of experts' load-balancing loss; 0 for none.",
+            "as the model's config asks",
+        ),
+    ] = None,
     steps: Annotated[
         int | None, automatic("The number of optimizer steps to train for.", "one epoch")
     ] = None,

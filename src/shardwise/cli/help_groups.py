@@ -37,6 +37,7 @@ _GROUPS = {
     "Training": (
         "objective",
         "beta",
+        "router_aux_loss",
         "epochs",
         "steps",
         "batch_size",

@@ -15,6 +15,7 @@ from shardwise.finetune.output import check_output
 from shardwise.finetune.planning import choose_plan, fits_in_memory, plan_with_choices
 from shardwise.finetune.pretrained import Pretrained
 from shardwise.finetune.resume import (
+    ROUTER_AUX_LOSS,
     Hyperparameters,
     check_resumable,
     history_from,
@@ -23,7 +24,9 @@ from shardwise.finetune.resume import (
     saved_arrangement,
     saved_choices,
     saved_precision,
+    saved_router_weight,
 )
+from shardwise.finetune.router_loss import choose_router_weight
 from shardwise.finetune.saving import Sizes, require_disk_space, sizes_of
 from shardwise.formats.contents import Contents
 from shardwise.formats.opening import open_checkpoint
@@ -48,6 +51,7 @@ class RunConfig:
     machine: Machine
     dtype: Dtype
     plan: Plan
+    router_aux_loss: float  # the weight of a mixture of experts' balancing loss
     sizes: Sizes
     hyperparameters: Hyperparameters
     checkpoint: Contents | None  # the checkpoint to resume from
@@ -73,6 +77,10 @@ def resolve_config(options: Options) -> RunConfig:
         check_gradient_dtypes(options.deepspeed_config, dtype, machine.ranks)
     meta_model = pretrained.meta_model(dtype)
     footprint = measure_footprint(meta_model, options)
+    given = options.router_aux_loss
+    if given is None and checkpoint:
+        given = saved_router_weight(checkpoint)
+    router_aux_loss = choose_router_weight(meta_model, given)
 
     corpus = load_corpus(
         options,
@@ -100,6 +108,7 @@ def resolve_config(options: Options) -> RunConfig:
     _require_support(meta_model, plan.placement)
 
     hyperparameters = hyperparameters_of(options, corpus, schedule, plan.placement.precision)
+    hyperparameters[ROUTER_AUX_LOSS] = router_aux_loss
     _require_same_on_all_ranks(hyperparameters)
     resume_note = check_resumable(checkpoint, hyperparameters) if checkpoint else None
     for name, saved in choices.items():
@@ -117,6 +126,7 @@ def resolve_config(options: Options) -> RunConfig:
         machine=machine,
         dtype=dtype,
         plan=plan,
+        router_aux_loss=router_aux_loss,
         sizes=sizes,
         hyperparameters=hyperparameters,
         checkpoint=checkpoint,

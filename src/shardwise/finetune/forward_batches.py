@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.finetune.data.batches import Batch, Limits
 from shardwise.finetune.objective import LossAndMetrics, Objective, run_model
+from shardwise.finetune.router_loss import RouterLoss
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import rank
+
+_ROUTER_METRIC = "router_aux_loss"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class ForwardBatchRunner:
     device: torch.device
     world_size: int
     seed: int
+    router_loss: RouterLoss | None = None
 
     def split(self, batch: Batch) -> list[Batch]:
         """Return this rank's parts of `batch`, in the order in which they run."""
@@ -42,12 +48,20 @@ class ForwardBatchRunner:
         parts, count = self.split(batch), max(self.objective.count(batch), 1)
         losses: list[Tensor] = []
         metrics: dict[str, Tensor] = {}
+        router, routed = self.router_loss, self._count_routed(step, parts[1:])
         for number, part in enumerate(parts, start=1):
-            torch.manual_seed(dropout_seed(self.seed, step, part.rows[0]))
             with nullcontext() if number == len(parts) else self._accumulating():
-                sums = self.objective(part, run_model(self.model, part, self.device).log_probs)
+                output = self._forward(step, part)
+                sums = self.objective(part, output.log_probs)
                 # DDP and FSDP average gradients over the ranks, which the last factor undoes.
                 loss = sums.loss / count * self.world_size
+                if router:
+                    if number == 1:
+                        routed = self._sum(routed + router.count(output.router_logits, part))
+                    share = router(output.router_logits, part, routed) * self.world_size
+                    loss = loss + router.weight * share
+                    metrics[_ROUTER_METRIC] = metrics.get(_ROUTER_METRIC, 0) + share.detach()
+                del output  # It holds the graph of the model's own balancing loss.
                 if torch.is_grad_enabled():
                     loss.backward()
                     loss = loss.detach()
@@ -55,6 +69,23 @@ class ForwardBatchRunner:
             for name, value in sums.metrics.items():
                 metrics[name] = metrics.get(name, 0) + value.detach() / count * self.world_size
         return LossAndMetrics(sum(losses[1:], losses[0]), metrics)
+
+    def _forward(self, step: int, part: Batch) -> Any:
+        torch.manual_seed(dropout_seed(self.seed, step, part.rows[0]))
+        keywords = {"output_router_logits": True} if self.router_loss else {}
+        return run_model(self.model, part, self.device, **keywords)
+
+    @torch.no_grad()
+    def _count_routed(self, step: int, parts: list[Batch]) -> Any:
+        """Count each expert's tokens in later calls, which the first call's backward needs."""
+        if not (router := self.router_loss):
+            return 0
+        return sum(router.count(self._forward(step, part).router_logits, part) for part in parts)
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
 
     @contextmanager
     def _accumulating(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
 from shardwise.finetune.reference import Reference
 from shardwise.finetune.resume import saved_by_finetune
+from shardwise.finetune.router_loss import RouterLoss, configured_weight, find_router_loss
 from shardwise.finetune.summary import describe_plan
 from shardwise.finetune.trials import isolates_examples, runs_in_micro_batches
 from shardwise.formats.contents import Contents
@@ -27,7 +28,7 @@ from shardwise.formats.state.groups import regroup
 from shardwise.kernels.streams import AsyncScalar
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.ranks import on_every_rank, together
-from shardwise.parallel.structure import parameter_names
+from shardwise.parallel.structure import parameter_names, unwrap
 from shardwise.plan.machine import peak_memory
 from shardwise.plan.optimizers import parse_arguments
 
@@ -60,6 +61,7 @@ class TrainingLoop:
             del self.model
             gc.collect()  # A sharded model's memory is held by cycles.
             self.model = build_model(config, reporter).eval()
+        router_loss = self._find_router_loss(reporter)
         self._objective: Objective = CrossEntropy()
         self._reference: Reference | None = None
         if config.options.has_pairs:
@@ -75,6 +77,7 @@ class TrainingLoop:
             device=device,
             world_size=config.machine.ranks,
             seed=config.options.seed,
+            router_loss=router_loss,
         )
 
     def load(self, checkpoint: Contents) -> None:
@@ -188,6 +191,22 @@ class TrainingLoop:
             "examples attend to each other",
         )
         return True
+
+    def _find_router_loss(self, reporter: Reporter) -> RouterLoss | None:
+        config, found = self.config, None
+        given, weight = config.options.router_aux_loss, config.router_aux_loss
+        if weight:
+            device = config.machine.device
+            found = find_router_loss(self.model, device, weight, is_required=bool(given))
+        if found:
+            reporter.note("router", f"the balancing loss is added, with a weight of {weight:g}")
+        elif given is None and not weight and (usual := configured_weight(unwrap(self.model))):
+            reporter.note(
+                "router",
+                "no balancing loss is added; to add it with the weight that the model's config "
+                f"has for it, pass --router-aux-loss {usual:g}",
+            )
+        return found
 
     def _can_slice_blocks(self) -> bool:
         placement, device = self.config.placement, self.config.machine.device

@@ -54,6 +54,7 @@ _RANGES = {
     "steps": (1, math.inf),
     "warmup_steps": (0, math.inf),
     "weight_decay": (0, math.inf),
+    "router_aux_loss": (0, math.inf),
     "seed": (0, 2**64),
     "save_every": (0, math.inf),
     "keep": (1, math.inf),
@@ -100,6 +101,7 @@ class Options(Request):
     sample_prompt: str | None = None
 
     beta: float | None = None
+    router_aux_loss: float | None = None
 
     steps: int | None = None
     epochs: float | None = None

@@ -14,6 +14,8 @@ from shardwise.plan.request import Precision, Tier
 #: The resolved value of each flag that affects the trained weights, such as {"--lr": 2e-5}.
 Hyperparameters = dict[str, str | float]
 
+ROUTER_AUX_LOSS = "--router-aux-loss"
+
 _HYPERPARAMETERS = "recipe"  # the key in saved checkpoints
 _STEP = "step"
 _CHOICES = "choices"
@@ -40,6 +42,7 @@ _BEFORE_THE_FLAG: Hyperparameters = {
     "--lr-schedule": "the default",
     "--eval-data": "none",
     "--objective": "sft",
+    ROUTER_AUX_LOSS: 0.0,
 }
 # The flags that may not change on resuming.
 _FIXED = (
@@ -146,6 +149,12 @@ def saved_precision(checkpoint: Contents) -> Precision | None:
         if saved_by_finetune(checkpoint)
         else None
     )
+
+
+def saved_router_weight(checkpoint: Contents) -> float | None:
+    if not saved_by_finetune(checkpoint):
+        return None
+    return float((_BEFORE_THE_FLAG | checkpoint.extra[_HYPERPARAMETERS])[ROUTER_AUX_LOSS])
 
 
 def saved_arrangement(checkpoint: Contents) -> Arrangement | None:

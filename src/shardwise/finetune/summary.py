@@ -93,6 +93,7 @@ def summarize(config: RunConfig) -> dict[str, Any]:
             "seq_len": config.corpus.train.seq_len,
             "lr": config.schedule.peak_lr,
             "beta": config.hyperparameters.get("--beta"),
+            "router_aux_loss": config.router_aux_loss,
             "steps": config.schedule.steps,
             "warmup_steps": config.schedule.warmup_steps,
         },

@@ -65,7 +65,8 @@ def run_for_log_probs(
         ignore_index=ignore_index,
         reduction="none",
     )
-    return LogProbsOutput(-losses.view(targets.shape), getattr(output, "aux_loss", None))
+    of_routers = (getattr(output, name, None) for name in ("aux_loss", "router_logits"))
+    return LogProbsOutput(-losses.view(targets.shape), *of_routers)
 
 
 class _DeferredHead:
