@@ -22,7 +22,7 @@ from shardwise.finetune.reference import Reference
 from shardwise.finetune.resume import saved_by_finetune
 from shardwise.finetune.router_loss import RouterLoss, configured_weight, find_router_loss
 from shardwise.finetune.summary import describe_plan
-from shardwise.finetune.trials import isolates_examples, runs_in_micro_batches
+from shardwise.finetune.trials import isolates_examples, require_causal, runs_in_micro_batches
 from shardwise.formats.contents import Contents
 from shardwise.formats.state.groups import regroup
 from shardwise.kernels.streams import AsyncScalar
@@ -48,6 +48,7 @@ class TrainingLoop:
     def __init__(self, config: RunConfig, reporter: Reporter) -> None:
         self.config, device = config, config.machine.device
         self.model = build_model(config, reporter).eval()
+        require_causal(self.model, device)
         self._unpacks_rows = self._must_unpack_rows(reporter)
         if not self._can_slice_blocks():
             self.config = config = with_one_micro_batch_per_call(config)

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,29 @@ from shardwise.finetune.objective import run_model
 from shardwise.parallel.structure import blocks_of, unwrap
 from shardwise.streaming.module_state import ModuleState
 from shardwise.streaming.recompute import unsliced_blocks
+
+# Of the change that new tokens make to their own logits; less is put down to rounding.
+_LEAST_LEAK = 1e-4
+
+
+@torch.no_grad()
+def require_causal(model: nn.Module, device: torch.device) -> None:
+    """Refuse a model that sees later tokens, as BERT does: it would learn to copy its targets."""
+    inner: Any = unwrap(model)
+    says_so = any(getattr(module, "is_causal", False) is True for module in inner.modules())
+    # A mixture of experts rounds by which tokens share an expert, so it could fail the trial.
+    if says_so and getattr(inner.config.get_text_config(), "is_causal", True):
+        return
+    first, second = (
+        model(input_ids=torch.tensor([[3, 4, 5, *after]], device=device), use_cache=False).logits
+        for after in ((6, 7, 8), (9, 10, 11))
+    )
+    change = (first - second)[0].abs().amax(dim=-1)
+    if change[-6:-3].max() > _LEAST_LEAK * change[-3:].max():
+        raise ValueError(
+            f"--model: this {inner.config.model_type} is not a causal language model, because its "
+            "predictions depend on later tokens"
+        )
 
 
 @torch.no_grad()
