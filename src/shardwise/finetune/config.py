@@ -70,7 +70,8 @@ def resolve_config(options: Options) -> RunConfig:
     check_output(options)
     machine = measure_machine(options.offload_dir)
 
-    pretrained = Pretrained(options.model)
+    digest_of_release = released_digest(checkpoint) if checkpoint else None
+    pretrained = Pretrained(options.model, as_released=digest_of_release is not None)
     pretrained.check_seq_len(options.seq_len)
     dtype = choose_dtype(machine, options)
     if options.deepspeed_config:
@@ -88,7 +89,7 @@ def resolve_config(options: Options) -> RunConfig:
         pretrained.context_length,
         fits=lambda seq_len: fits_in_memory(Workload(options, footprint, machine, seq_len), dtype),
         saved=saved_arrangement(checkpoint) if checkpoint else None,
-        released_digest=released_digest(checkpoint) if checkpoint else None,
+        released_digest=digest_of_release,
     )
     require_a_batch(corpus, options)
     if (largest := corpus.largest_id) >= footprint.vocabulary:
@@ -194,7 +195,7 @@ def _require_same_on_all_ranks(hyperparameters: Hyperparameters) -> None:
 
 def _require_support(meta_model: PreTrainedModel, placement: Placement) -> None:
     name, stage = type(meta_model).__name__, placement.stage
-    if stage in (2, 3) and getattr(meta_model.config, "layerdrop", None):
+    if stage in (2, 3) and getattr(meta_model.config.get_text_config(), "layerdrop", None):
         raise ValueError(
             f"{name} skips blocks at random, but stage {stage} needs every rank to run the same "
             "ones: set layerdrop to 0 in its config, or pass --stage 1"

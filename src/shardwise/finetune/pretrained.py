@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from transformers import (
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -29,8 +28,8 @@ from shardwise.plan.request import Dtype
 class Pretrained(Architecture):
     """A model's config and tokenizer, with methods to fetch and load its weights."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, *, as_released: bool = False) -> None:
+        super().__init__(name, as_released=as_released)
         self.tokenizer = self._load_tokenizer()
 
     def safetensors_folder(self) -> Path | None:
@@ -72,18 +71,17 @@ class Pretrained(Architecture):
         # It would ask the Hub to convert pickled weights, on a thread that delays our exit.
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         with self._loading("weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = self._auto_class.from_pretrained(
                 self.name,
                 dtype=getattr(torch, dtype),
                 trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
-        model: PreTrainedModel = loaded[0]
-        report = loaded[1]
+        model, report = self._for_text(loaded[0]), loaded[1]
         # transformers would start these weights from random values.
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        if absent:
+        if absent := absent & model.state_dict().keys():
             raise self._error(
                 f"{len(absent)} weights are missing or not of the shape that its config gives, "
                 f"such as {min(absent)}"

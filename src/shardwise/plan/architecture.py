@@ -6,29 +6,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     PreTrainedModel,
 )
 
 from shardwise.errors import explain, one_line
 from shardwise.plan.request import Dtype
+from shardwise.plan.towers import leave_out_towers
 
 
 class Architecture:
-    """The config of a causal language model, given its name on the Hub or its folder."""
+    """The config of a causal language model, given its name on the Hub or its folder.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    A model with a vision or audio tower is built as its whole class, less the tower's modules.
+    `as_released` builds it as release 0.1.0 did instead, for the runs which that began.
+    """
+
+    def __init__(self, name: str, *, as_released: bool = False) -> None:
+        self.name, self._as_released = name, as_released
         _check_folder(name)
         with self._loading("config"):
             self._config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise self._error(f"a {self._config.model_type} is not a causal language model")
+        self._auto_class = AutoModelForCausalLM if as_released else self._choose_auto_class()
         if getattr(self._config, "quantization_config", None):
             raise self._error("quantized weights cannot be trained; use the original model")
 
@@ -45,9 +52,33 @@ class Architecture:
     def meta_model(self, dtype: Dtype) -> PreTrainedModel:
         """Build the model on the meta device, where tensors have shapes but take no memory."""
         with self._loading("architecture"), torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            model: PreTrainedModel = self._auto_class.from_config(
                 self._config, dtype=getattr(torch, dtype), trust_remote_code=False
             )
+        return self._for_text(model)
+
+    def _choose_auto_class(self) -> Any:
+        """Return the auto class that builds the model which the checkpoint holds."""
+        config, kind = self._config, type(self._config)
+        if config.is_encoder_decoder:
+            raise self._error(
+                f"a {config.model_type} with an encoder is not a causal language model"
+            )
+        is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING
+        named = config.architectures or ()
+        if is_causal and MODEL_FOR_CAUSAL_LM_MAPPING[kind].__name__ in named:
+            return AutoModelForCausalLM
+        # For some of these, `AutoModelForCausalLM` builds a text model of another type.
+        if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING and "text_config" in config.sub_configs:
+            return AutoModelForMultimodalLM
+        if not is_causal:
+            raise self._error(f"a {config.model_type} is not a causal language model")
+        return AutoModelForCausalLM
+
+    def _for_text(self, model: PreTrainedModel) -> PreTrainedModel:
+        if not self._as_released:
+            with self._loading("text model"):
+                leave_out_towers(model)
         return model
 
     def _error(self, cause: str) -> ValueError:
