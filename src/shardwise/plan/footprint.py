@@ -7,12 +7,21 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardwise.parallel.structure import find_blocks
+from shardwise.plan.experts import idle_count, measure_mixture
 from shardwise.plan.request import Precision, Request
 from shardwise.plan.state import StateBytes, measure_state
+from shardwise.plan.towers import left_out
 from shardwise.streaming.attention import needs_dense_mask
 from shardwise.streaming.tiles import token_wise_modules
 
 _FLOAT32 = 4
+_EXPERTS_USED = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_k",
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,9 @@ class Footprint:
 
     itemsize: int
     parameter_count: int
+    active_count: int  # all the parameters but the experts that a token skips
     multiplied_count: int  # the parameters that a token is multiplied by
+    tower_count: int  # the parameters for images and audio, which are in no other figure
     block_count: int
     vocabulary: int
     width: int
@@ -55,7 +66,8 @@ class Footprint:
 def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprint:
     config = meta_model.config.get_text_config()
     embedding = meta_model.get_input_embeddings().get_parameter("weight")
-    tied = getattr(meta_model.get_output_embeddings(), "weight", None) is embedding
+    head = getattr(meta_model.get_output_embeddings(), "weight", None)
+    tied = head is embedding
     width = _setting(config, "hidden_size") or embedding.shape[1]
     itemsize = meta_model.dtype.itemsize
     blocks = find_blocks(meta_model)
@@ -69,16 +81,22 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
     head_width = _setting(config, "head_dim") or width // heads
     key_heads = _setting(config, "num_key_value_heads") or heads
     queries, keys = heads * head_width, key_heads * head_width
-    experts_used = _setting(config, "num_experts_per_tok") or 1
-    inner = _setting(config, "moe_intermediate_size", "intermediate_size", "ffn_dim") or 4 * width
-    inner *= experts_used
+    experts_used = _setting(config, *_EXPERTS_USED) or 1
+    mixtures = [measure_mixture(block, width, experts_used) for block in blocks]
+    mlps = [(each.inner, each.routed) for each in mixtures if each]
+    if not (mixtures and all(mixtures)):
+        mlps.append((_setting(config, "intermediate_size", "ffn_dim") or 4 * width, 0))
+    saved_by_mlp = max(4 * inner + routed for inner, routed in mlps)
+    scratch = max(max(2 * inner, routed) for inner, routed in mlps)
     of_hidden, of_heads = max(
         (_norm_values(b, width, queries, keys) for b in blocks), default=(0, 0)
     )
     norms = (of_hidden + of_heads) * (_FLOAT32 + itemsize) + 2 * width * itemsize
 
     count = sum(parameter.numel() for parameter in meta_model.parameters())
-    looked_up = 0 if tied else embedding.numel()
+    active = count - idle_count(meta_model, experts_used)
+    tables = {each.weight for each in meta_model.modules() if isinstance(each, nn.Embedding)}
+    looked_up = sum(table.numel() for table in tables | {embedding} if table is not head)
     return Footprint(
         weights=weights,
         root=max(weights - sum(block_sizes), 0),
@@ -94,15 +112,17 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
         queries=queries * itemsize,
         keys=keys * itemsize,
         norm_activations=width * (_FLOAT32 + 2 * itemsize),
-        block_activations=norms + (2 * (queries + keys) + 4 * inner) * itemsize,
+        block_activations=norms + (2 * (queries + keys) + saved_by_mlp) * itemsize,
         # A single head is repeated by a view.
         repeated_keys=2 * (queries - keys) * itemsize if key_heads > 1 else 0,
-        mlp_activations=4 * inner * itemsize,
-        block_scratch=(2 * inner + width) * itemsize,
+        mlp_activations=saved_by_mlp * itemsize,
+        block_scratch=(scratch + width) * itemsize,
         rotary_embeddings=2 * head_width * itemsize,
         itemsize=itemsize,
         parameter_count=count,
-        multiplied_count=count - looked_up - _idle_expert_count(meta_model, experts_used),
+        active_count=active,
+        multiplied_count=active - looked_up,
+        tower_count=sum(left_out(meta_model).values()),
         block_count=len(blocks),
         vocabulary=embedding.shape[0],
         width=width,
@@ -127,15 +147,17 @@ def _norm_values(block: nn.Module, width: int, queries: int, keys: int) -> tuple
     return width * sizes.count(0), sum(sizes)
 
 
-def _idle_expert_count(meta_model: nn.Module, experts_used: int) -> int:
-    """Count the expert parameters that a token skips. transformers stacks them in 3-D weights."""
-    stacks = (p for name, p in meta_model.named_parameters() if "experts" in name and p.ndim == 3)
-    return sum(stack[experts_used:].numel() for stack in stacks)
-
-
 def _setting(config: Any, *names: str) -> int | None:
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if isinstance(value, int) and value > 0), None)
+    """Return the first of these settings that is a size: the largest, if the layers differ."""
+    layers = (
+        list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    )
+    for name in names:
+        values = (getattr(layer, name, None) for layer in layers)
+        listed = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
+        if sizes := [size for size in listed if isinstance(size, int) and size > 0]:
+            return max(sizes)
+    return None
 
 
 def _weight_bytes(module: nn.Module) -> int:
