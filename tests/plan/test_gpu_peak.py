@@ -31,8 +31,10 @@ SHAPES = {
     "wide": ("llama", 128, 384, 3, 4, 2, 1024, 16),  # mostly blocks' weights
     "tied": ("llama", 64, 128, 2, 2, 2, 4096, 32),  # mostly one matrix
     "qwen": ("qwen3", 64, 128, 2, 8, 4, 512, 128),  # wide heads, with norms of their own
+    "experts": ("qwen3_moe", 64, 64, 2, 4, 2, 256, 64),
     "tiny": ("llama", 32, 48, 2, 2, 2, 300, 16),
 }
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 RECOMPUTE = "--activation-checkpointing"
 UNCLIPPED = "--max-grad-norm 0 --overlap backward"
 RANK = "--optimizer-args rank=16"
@@ -58,6 +60,8 @@ ON_ONE_GPU = [
     ("wide", f"--optimizer galore {RANK} --tier device"),
     ("long", "--optimizer zeroflow"),
     ("tied", "--optimizer sam --tier cpu"),
+    ("wide", "--tier device --freeze mlp"),
+    ("experts", f"--params cpu {RECOMPUTE}"),
 ]
 STREAMED = "--params cpu --offload-activations --micro-batch-size 1"
 ONE, EIGHT = "--batch-size 1", "--batch-size 8 --forward-batch-size 8"
@@ -98,6 +102,7 @@ def folder(tmp_path_factory):
             head_dim=16 if kind == "qwen3" else hidden // heads,
             vocab_size=vocabulary,
             tie_word_embeddings=name in ("tied", "tiny"),
+            **(EXPERTS if name == "experts" else {}),
         )
         AutoModelForCausalLM.from_config(config).save_pretrained(home / name)
         PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".").save_pretrained(home / name)

@@ -213,6 +213,8 @@ def finetune(
     seed: Annotated[
         int, typer.Option(help="The random seed for the data order and for dropout.")
     ] = Options.seed,
+    freeze: flags.Freeze = None,
+    train_only: flags.TrainOnly = None,
     stage: flags.Stage = None,
     dtype: flags.Dtype = None,
     precision: flags.Precision = None,
@@ -265,7 +267,7 @@ def _resolve_options(context: typer.Context, values: dict[str, Any]) -> Options:
         raise typer.BadParameter("a folder is needed, except with --dry-run", param_hint="'--out'")
     # A dry run writes nothing, and without --out it must leave no folder out of the data.
     given.setdefault("out", Path(os.devnull))
-    for name in given.keys() & {"data", "eval_data", "report_to"}:
+    for name in given.keys() & {"data", "eval_data", "report_to", "freeze", "train_only"}:
         given[name] = tuple(given[name])
     if "columns" in given:
         given["columns"] = ",".join(given["columns"])

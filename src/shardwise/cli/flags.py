@@ -35,6 +35,22 @@ BatchSize = Annotated[
 MaxGradNorm = Annotated[
     float, typer.Option(help="Clip gradients to this global norm; 0 turns clipping off.")
 ]
+Freeze = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Do not train the parameters whose names match, as in embed_tokens or "
+        "'layers.[0-7]'. Repeat the flag for several patterns.",
+        metavar="PATTERN",
+    ),
+]
+TrainOnly = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Train only the parameters whose names match, as in self_attn or '*norm'. Repeat the "
+        "flag for several patterns.",
+        metavar="PATTERN",
+    ),
+]
 Stage = Annotated[
     int | None, automatic("The ZeRO stage, from 0 (no sharding) to 3 (sharded weights).")
 ]

@@ -52,6 +52,8 @@ _GROUPS = {
         "weight_decay",
         "decay_vectors",
         "max_grad_norm",
+        "freeze",
+        "train_only",
     ),
     "Evaluation and logging": (
         "held_out",

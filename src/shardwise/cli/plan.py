@@ -54,6 +54,8 @@ def plan(
     seq_len: flags.SeqLen = None,
     batch_size: flags.BatchSize = Request.batch_size,
     max_grad_norm: flags.MaxGradNorm = Request.max_grad_norm,
+    freeze: flags.Freeze = None,
+    train_only: flags.TrainOnly = None,
     stage: flags.Stage = None,
     dtype: flags.Dtype = None,
     precision: flags.Precision = None,

@@ -9,6 +9,7 @@ from shardwise.plan.report import (
     format_disk_wear,
     format_machine,
     format_needs,
+    format_parameters,
 )
 from shardwise.plan.request import Precision, Tier
 from shardwise.plan.reserve import TENSOR_SHARE, reserved_gpu_bytes
@@ -29,7 +30,7 @@ _FIGURES = range(5, 10)
 def render(report: Report, show_all: bool) -> str:
     work, plans = report.work, report.plans if show_all else report.shortlist
     summary = (
-        f"{report.model}, {work.footprint.parameter_count:,} parameters in {report.dtype}, "
+        f"{report.model}, {format_parameters(work.footprint)} in {report.dtype}, "
         f"{work.request.batch_size} x {work.seq_len} tokens a step"
     )
     sections = [

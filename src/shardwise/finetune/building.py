@@ -18,6 +18,7 @@ from shardwise.formats.errors import some
 from shardwise.formats.opening import open_checkpoint
 from shardwise.optim.base import Optimizer
 from shardwise.parallel.ranks import together
+from shardwise.plan.freezing import freeze
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Dtype, Overlap, Tier
 from shardwise.storage.host import require_host_memory
@@ -137,6 +138,7 @@ def _allocate_parameters(meta_model: nn.Module, device: torch.device) -> None:
 
 def _prepare(config: RunConfig, model: PreTrainedModel) -> PreTrainedModel:
     placement = config.placement
+    freeze(model, config.options)
     if placement.activation_checkpointing:
         size, offload = placement.micro_batch_size, placement.offload_activations
         sw.recompute(model, micro_batch_size=size, offload=offload)

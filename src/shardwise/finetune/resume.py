@@ -43,10 +43,12 @@ _BEFORE_THE_FLAG: Hyperparameters = {
     "--eval-data": "none",
     "--objective": "sft",
     ROUTER_AUX_LOSS: 0.0,
+    "--freeze": "none",
+    "--train-only": "none",
 }
 # The flags that may not change on resuming.
 _FIXED = (
-    *("--objective", "--optimizer", "--optimizer-args"),
+    *("--objective", "--optimizer", "--optimizer-args", "--freeze", "--train-only"),
     # With the step, these determine every batch and every random number.
     *("--data", "--packing", "--batch-size", "--seq-len", "--held-out", "--seed"),
     "--eval-data",  # Losses from before and after the resume are compared.
@@ -91,6 +93,8 @@ def hyperparameters_of(
         if corpus.evaluation
         else "none",
         "--seed": options.seed,
+        "--freeze": " ".join(sorted(set(options.freeze))) or "none",
+        "--train-only": " ".join(sorted(set(options.train_only))) or "none",
         "--steps": schedule.steps,
         "--warmup-steps": schedule.warmup_steps,
         "--lr": schedule.peak_lr,

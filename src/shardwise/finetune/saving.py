@@ -34,8 +34,11 @@ class Sizes:
 
 def sizes_of(footprint: Footprint, precision: Precision) -> Sizes:
     # A checkpoint holds fp32 master weights. Exact state already includes their low-order bits.
-    weights = footprint.weights if precision is Precision.EXACT else 4 * footprint.parameter_count
-    return Sizes(footprint.weights, weights + footprint.state[precision].total)
+    weights = footprint.weights
+    if precision is not Precision.EXACT:
+        weights += 4 * footprint.trained_count - footprint.gradients
+    model = footprint.weights + footprint.tower_count * footprint.itemsize
+    return Sizes(model, weights + footprint.state[precision].total)
 
 
 class SaveTimer:

@@ -9,7 +9,13 @@ from shardwise.finetune.config import RunConfig
 from shardwise.finetune.data.corpus import Corpus
 from shardwise.finetune.data.readers.folders import names_of
 from shardwise.finetune.saving import describe_saving
-from shardwise.plan.report import COMPACT_NOTE, format_disk_wear, format_machine, format_needs
+from shardwise.plan.report import (
+    COMPACT_NOTE,
+    format_disk_wear,
+    format_machine,
+    format_needs,
+    format_parameters,
+)
 from shardwise.plan.request import Precision, Tier
 from shardwise.storage.sizes import format_bytes
 
@@ -20,7 +26,7 @@ def describe(config: RunConfig) -> dict[str, str]:
     schedule, batch_size = config.schedule, config.options.batch_size
     rows = f"{batch_size} x 2" if config.options.has_pairs else batch_size
     return {
-        "model": f"{config.options.model}, {config.footprint.parameter_count:,} parameters",
+        "model": f"{config.options.model}, {format_parameters(config.footprint)}",
         **(
             {"deepspeed": config.options.deepspeed_remarks}
             if config.options.deepspeed_remarks

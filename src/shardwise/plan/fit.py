@@ -107,8 +107,8 @@ def _room_for_blocks(work: Workload, fit: Fit) -> int:
     room = fit.usable["GPU"] - fit.memory.gpu - RING_CHUNKS * chunk_bytes("cpu")
     state = sizes.state[fit.placement.precision]
     beside = state.resident + state.with_gradients + state.scratch + state.projections
-    budget = _whole_units(room / (1 + beside / (2 * sizes.weights)))
-    all_blocks = 2 * (sizes.weights - sizes.root) / work.machine.ranks
+    budget = _whole_units(room / (1 + beside / (sizes.weights + sizes.gradients)))
+    all_blocks = (sum(sizes.blocks) + sum(sizes.block_gradients)) / work.machine.ranks
     budget = min(budget, _whole_units(all_blocks) + _BUDGET_UNIT)
     return budget if resident_blocks(work, replace(fit.placement, device_budget=budget)) else 0
 

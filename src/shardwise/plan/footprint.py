@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from shardwise.parallel.structure import find_blocks
 from shardwise.plan.experts import idle_count, measure_mixture
+from shardwise.plan.freezing import freeze
 from shardwise.plan.request import Precision, Request
 from shardwise.plan.state import StateBytes, measure_state
 from shardwise.plan.towers import left_out
@@ -29,13 +30,16 @@ class Footprint:
     """A model's sizes, in bytes except for the counts. Only the activations are estimates."""
 
     weights: int
+    gradients: int  # of the weights that are not frozen
     root: int  # the weights outside the blocks
     blocks: tuple[int, ...]  # the weights of each block
+    block_gradients: tuple[int, ...]
     block: int  # those of the largest
     mlp: int  # the weights of a block's MLP; 0 if it has none that can run in tiles
     embedding: int  # the input embedding's weights; the head is taken to be as large
     largest: int  # the largest single weight
     block_matrix: int  # the largest weight within a block
+    trains_head: bool
     tied: bool  # the head is the input embedding
     state: dict[Precision, StateBytes]
 
@@ -52,6 +56,7 @@ class Footprint:
 
     itemsize: int
     parameter_count: int
+    trained_count: int
     active_count: int  # all the parameters but the experts that a token skips
     multiplied_count: int  # the parameters that a token is multiplied by
     tower_count: int  # the parameters for images and audio, which are in no other figure
@@ -64,6 +69,8 @@ class Footprint:
 
 
 def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprint:
+    """Freeze `meta_model` as `request` says, and measure it."""
+    freeze(meta_model, request)
     config = meta_model.config.get_text_config()
     embedding = meta_model.get_input_embeddings().get_parameter("weight")
     head = getattr(meta_model.get_output_embeddings(), "weight", None)
@@ -87,6 +94,7 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
     if not (mixtures and all(mixtures)):
         mlps.append((_setting(config, "intermediate_size", "ffn_dim") or 4 * width, 0))
     saved_by_mlp = max(4 * inner + routed for inner, routed in mlps)
+    # Backward takes two inner vectors, or else the gradients of what the experts got and gave.
     scratch = max(max(2 * inner, routed) for inner, routed in mlps)
     of_hidden, of_heads = max(
         (_norm_values(b, width, queries, keys) for b in blocks), default=(0, 0)
@@ -99,13 +107,16 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
     looked_up = sum(table.numel() for table in tables | {embedding} if table is not head)
     return Footprint(
         weights=weights,
+        gradients=_gradient_bytes(meta_model),
         root=max(weights - sum(block_sizes), 0),
         blocks=tuple(block_sizes),
+        block_gradients=tuple(map(_gradient_bytes, blocks)),
         block=max(block_sizes, default=0),
         mlp=max(map(_mlp_bytes, blocks), default=0),
         embedding=embedding.nbytes,
         largest=max(parameter.nbytes for parameter in meta_model.parameters()),
         block_matrix=max((p.nbytes for block in blocks for p in block.parameters()), default=0),
+        trains_head=head is None or head.requires_grad,
         tied=tied,
         state={precision: measure_state(meta_model, request, precision) for precision in Precision},
         hidden=width * itemsize,
@@ -120,6 +131,7 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
         rotary_embeddings=2 * head_width * itemsize,
         itemsize=itemsize,
         parameter_count=count,
+        trained_count=sum(p.numel() for p in meta_model.parameters() if p.requires_grad),
         active_count=active,
         multiplied_count=active - looked_up,
         tower_count=sum(left_out(meta_model).values()),
@@ -162,3 +174,7 @@ def _setting(config: Any, *names: str) -> int | None:
 
 def _weight_bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def _gradient_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters() if parameter.requires_grad)

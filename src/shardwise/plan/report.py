@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwise.plan.architecture import Architecture
-from shardwise.plan.footprint import measure_footprint
+from shardwise.plan.footprint import Footprint, measure_footprint
 from shardwise.plan.machine import Machine
 from shardwise.plan.placement import Workload
 from shardwise.plan.request import DEFAULT_SEQ_LEN, Dtype, Request, flag_of
@@ -133,7 +133,12 @@ class Report:
         if plan.placement.uses_disk:
             flags["offload_dir"] = request.offload_dir or "FOLDER_ON_SSD"
         given = (_argument(name, value) for name, value in flags.items() if value is not None)
-        return [f"{launcher} finetune", *given]
+        patterns = (
+            _argument(name, pattern)
+            for name in ("freeze", "train_only")
+            for pattern in getattr(request, name)
+        )
+        return [f"{launcher} finetune", *given, *patterns]
 
     def as_json(self) -> dict[str, Any]:
         def describe(plan: Plan) -> dict[str, Any]:
@@ -163,6 +168,8 @@ class Report:
         return {
             "model": self.model,
             "parameters": self.work.footprint.parameter_count,
+            "trained_parameters": self.work.footprint.trained_count,
+            "active_parameters": self.work.footprint.active_count,
             "dtype": self.dtype,
             "batch_size": self.work.request.batch_size,
             "seq_len": self.work.seq_len,
@@ -210,6 +217,18 @@ def make_report(
         notes += dict.fromkeys(f"{name}: {each.message}" for each in caught)
     plans = [plan for work in works.values() for plan in candidate_plans(work, rates)]
     return Report(model, works, dtype, rates, plans, left_out, notes, architecture.context_length)
+
+
+def format_parameters(sizes: Footprint) -> str:
+    """Count the parameters, and those that are trained, active or left out if they differ."""
+    remarks = []
+    if sizes.trained_count < sizes.parameter_count:
+        remarks.append(f"{sizes.trained_count:,} trained")
+    if sizes.active_count < sizes.parameter_count:
+        remarks.append(f"{sizes.active_count:,} active for a token")
+    if sizes.tower_count:
+        remarks.append(f"{sizes.tower_count:,} more, for images or audio, stay as they are")
+    return f"{sizes.parameter_count:,} parameters" + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def format_machine(machine: Machine) -> str:

@@ -1,7 +1,7 @@
 """The flags that `plan` and `finetune` share, as the user gave them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -63,6 +63,8 @@ class Request:
     seq_len: int | None = None
     batch_size: int = 8
     max_grad_norm: float = 1.0
+    freeze: Sequence[str] = ()
+    train_only: Sequence[str] = ()
 
     stage: int | None = None
     dtype: Dtype | None = None

@@ -63,10 +63,11 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
         raise ValueError(f"--optimizer {request.optimizer}: {error}") from error
     memory, resident = usual.memory(), offloading.memory()["device"]
     params = [param for group in usual.param_groups for param in group["params"]]
-    pairs = list(zip(params, unwrap_optimizer(usual).step_runner.needs(), strict=True))
+    declared = zip(params, unwrap_optimizer(usual).step_runner.needs(), strict=True)
+    pairs = [(param, needs) for param, needs in declared if param.requires_grad]
     streams = [_stream([n for pair in pairs for n in _field_bytes(*pair, precision)])]
     if request.algorithm.traits.wraps_optimizer:  # SAM's saved weights
-        streams.append(_stream([param.nbytes for param in params]))
+        streams.append(_stream([param.nbytes for param, _ in pairs]))
     return StateBytes(
         stored=memory["cpu"],
         resident=resident,

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from itertools import accumulate
+from operator import add
 
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Overlap, Tier
@@ -11,8 +12,13 @@ from shardwise.schedule.state.slices import chunk_bytes
 
 
 def shard_bytes(work: Workload, placement: Placement) -> int:
-    """Return the bytes of one rank's share of the weights. Its gradients take as many."""
+    """Return the bytes of one rank's share of the weights."""
     return work.footprint.weights // (work.machine.ranks if placement.stage in (2, 3) else 1)
+
+
+def trained_shard_bytes(work: Workload, placement: Placement) -> int:
+    """Return the part of `shard_bytes` that is not frozen. Its gradients take as many."""
+    return work.footprint.gradients // (work.machine.ranks if placement.stage in (2, 3) else 1)
 
 
 def resident_blocks(work: Workload, placement: Placement) -> int:
@@ -20,26 +26,29 @@ def resident_blocks(work: Workload, placement: Placement) -> int:
     if placement.params is Tier.DEVICE or not placement.device_budget:
         return 0
     # `shard` counts each block's shard and its gradient.
-    room = placement.device_budget * work.machine.ranks // 2
-    return bisect_right(list(accumulate(work.footprint.blocks)), room)
+    sizes = map(add, work.footprint.blocks, work.footprint.block_gradients)
+    return bisect_right(list(accumulate(sizes)), placement.device_budget * work.machine.ranks)
 
 
 def resident_share(work: Workload, placement: Placement) -> float:
-    """Return the share of the parameters that stay on the device, and are updated there."""
+    """Return the share of the trained parameters that stay on the device, and are updated there."""
     if placement.params is Tier.DEVICE:
         return 1.0
-    return sum(work.footprint.blocks[: resident_blocks(work, placement)]) / work.footprint.weights
+    sizes = work.footprint
+    return sum(sizes.block_gradients[: resident_blocks(work, placement)]) / sizes.gradients
 
 
 def weight_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
-    held = _split(work, placement, shard_bytes(work, placement), placement.params)
+    resident = sum(work.footprint.blocks[: resident_blocks(work, placement)]) // work.machine.ranks
+    held = Counter({Tier.DEVICE: resident})
+    held[placement.params] += shard_bytes(work, placement) - resident
     if placement.stage == 2:
         held[Tier.DEVICE] += work.footprint.weights
     return held
 
 
 def gradient_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
-    held = shard_bytes(work, placement) * work.request.algorithm.traits.uses_gradients
+    held = trained_shard_bytes(work, placement) * work.request.algorithm.traits.uses_gradients
     if is_layerwise(work, placement):
         held = min(held, work.footprint.largest // work.machine.ranks)
     if not placement.offload_grads:
@@ -117,7 +126,7 @@ def ring_bytes(work: Workload, placement: Placement) -> int:
     if not (share := streamed_share(work, placement)):
         return 0
     stored, ranks = stored_bytes(work, placement), _state_ranks(work, placement)
-    gradients = work.footprint.weights // ranks if placement.offload_grads else 0
+    gradients = work.footprint.gradients // ranks if placement.offload_grads else 0
     if not (stored[Tier.CPU] or stored[Tier.DISK] or gradients):
         return 0
     is_in_memory = stored[Tier.CPU] or (
@@ -138,5 +147,6 @@ def disk_writes(work: Workload, placement: Placement) -> int:
     """Return the bytes that all of a host's ranks write to disk in one step."""
     moved_share = work.footprint.state[placement.precision].moved_share
     state = round(stored_bytes(work, placement)[Tier.DISK] * moved_share)
-    params = (weight_bytes(work, placement) + gradient_bytes(work, placement))[Tier.DISK]
+    updated = _split(work, placement, trained_shard_bytes(work, placement), placement.params)
+    params = (updated + gradient_bytes(work, placement))[Tier.DISK]
     return (state + params) * work.machine.ranks_on_host

@@ -12,9 +12,9 @@ from shardwise.plan.tiers import (
     disk_writes,
     moved_state_bytes,
     resident_share,
-    shard_bytes,
     state_bytes,
     streamed_share,
+    trained_shard_bytes,
     weight_bytes,
 )
 
@@ -101,7 +101,7 @@ def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
     passes += traffic.earlier_gradients(work, placement) / rates.link
     # Half of the collectives and of the offloaded gradients is taken to overlap with compute.
     others = traffic.between_ranks(work, placement)
-    others += calls * shard_bytes(work, placement) if placement.offload_grads else 0
+    others += calls * trained_shard_bytes(work, placement) if placement.offload_grads else 0
     passes = max(passes + others / rates.link / 2, others / rates.link)
 
     beside, hidden, first = [], 0.0, 0.0
@@ -167,7 +167,7 @@ def _update_seconds(
 
     The GPU, the CPU, PCIe and the disk work at the same time, so the slowest decides.
     """
-    machine, shard = work.machine, shard_bytes(work, placement)
+    machine, shard = work.machine, trained_shard_bytes(work, placement)
     moved = moved_state_bytes(work, placement)
     # State and weights are read and written, and gradients read.
     touched = 2 * (state_bytes(work, placement)[Tier.DEVICE] + moved) + 3 * shard

@@ -9,8 +9,8 @@ from shardwise.plan.tiers import (
     moved_state_bytes,
     resident_blocks,
     resident_share,
-    shard_bytes,
     streamed_share,
+    trained_shard_bytes,
 )
 
 
@@ -34,7 +34,7 @@ def step_traffic(work: Workload, placement: Placement) -> Traffic:
     phases = [*forward_phases(work, placement), *backward_phases(work, placement)]
     calls = model_calls(work, placement)
     state = round(moved_state_bytes(work, placement) * streamed_share(work, placement))
-    gradients = shard_bytes(work, placement) if placement.offload_grads else 0
+    gradients = trained_shard_bytes(work, placement) if placement.offload_grads else 0
     up = calls * (sum(phase.up for phase in phases) + gradients)
     down = calls * (sum(phase.down for phase in phases) + gradients)
     up += earlier_gradients(work, placement)
@@ -66,17 +66,19 @@ def backward_phases(work: Workload, placement: Placement) -> list[Phase]:
     if not work.request.algorithm.traits.uses_gradients:
         return []
     embedding, blocks, head = _offloaded_weights(work, placement)
-    flops = _block_flops(work) * (3 if placement.activation_checkpointing else 2)
-    hidden = _offloaded_input(work, placement)
-    gradients = [head, *reversed(blocks)]
-    uploads = [*(weights + hidden for weights in gradients[2:]), 0]
+    sizes, hidden = work.footprint, _offloaded_input(work, placement)
+    flops = _backward_flops(work) + _block_flops(work) * placement.activation_checkpointing
+    uploads = [*(weights + hidden for weights in blocks[-2::-1]), 0]
+    trained = zip(blocks, sizes.block_gradients, sizes.blocks, strict=True)
+    gradients = [head * sizes.trains_head, *[n * part // whole for n, part, whole in trained][::-1]]
+    outside = (sizes.gradients - sum(sizes.block_gradients)) // work.machine.ranks
     # The last unit is still gathered from forward: the head, or with a tied head the last block.
     last_block = blocks[-1] if blocks and head else 0
     return [
-        Phase(2 * _head_flops(work), last_block, 0),
+        Phase(2 * _head_flops(work) * sizes.trains_head, last_block, 0),
         Phase(0, hidden, 0),  # The last block's input is not prefetched.
         *(Phase(flops, up, down) for up, down in zip(uploads, gradients[:-1], strict=False)),
-        Phase(0, 0, gradients[-1] + embedding),
+        Phase(0, 0, gradients[-1] + min(embedding, outside - gradients[0])),
     ]
 
 
@@ -85,20 +87,23 @@ def step_flops(work: Workload, placement: Placement) -> int:
     blocks, head = work.footprint.block_count * _block_flops(work), _head_flops(work)
     one_pass = blocks + head
     if work.request.algorithm.traits.uses_gradients:
-        one_pass = (4 if placement.activation_checkpointing else 3) * blocks + 4 * head
+        one_pass += work.footprint.block_count * _backward_flops(work)
+        one_pass += blocks * placement.activation_checkpointing
+        one_pass += head * (3 if work.footprint.trains_head else 1)
     return work.footprint.state[placement.precision].passes * one_pass
 
 
 def floor_flops(work: Workload) -> int:
     """Return the FLOPs per token of forward and backward, with only the blocks recomputed."""
-    return 4 * work.footprint.block_count * _block_flops(work) + 3 * _head_flops(work)
+    sizes, block = work.footprint, 2 * _block_flops(work) + _backward_flops(work)
+    return sizes.block_count * block + (3 if sizes.trains_head else 2) * _head_flops(work)
 
 
 def earlier_gradients(work: Workload, placement: Placement) -> int:
     """Return the bytes of offloaded parameters' gradients that go up again to be added to."""
     if not work.request.algorithm.traits.uses_gradients:
         return 0
-    offloaded = shard_bytes(work, placement) * (1 - resident_share(work, placement))
+    offloaded = trained_shard_bytes(work, placement) * (1 - resident_share(work, placement))
     later_calls = model_calls(work, placement) - work.footprint.state[placement.precision].passes
     return round(offloaded * later_calls)
 
@@ -128,14 +133,21 @@ def _block_flops(work: Workload) -> int:
     return products + 2 * sizes.width * work.seq_len
 
 
+def _backward_flops(work: Workload) -> int:
+    """Return the FLOPs per token of an average block's backward. Frozen weights take half."""
+    sizes, forward = work.footprint, _block_flops(work)
+    frozen_share = 1 - sum(sizes.block_gradients) / sum(sizes.blocks) if sizes.blocks else 0
+    return 2 * forward - round(frozen_share * (forward - 2 * sizes.width * work.seq_len))
+
+
 def between_ranks(work: Workload, placement: Placement) -> int:
     """Return the bytes that a rank receives from the others in a step."""
-    ranks = work.machine.ranks
-    from_others = work.footprint.weights * (ranks - 1) // ranks
+    ranks, weights, trained = work.machine.ranks, work.footprint.weights, work.footprint.gradients
     if work.request.algorithm.traits.uses_gradients:
-        in_call, in_step = {2: 2, 3: 3}, {0: 2, 1: 3}
+        in_call = {2: weights + trained, 3: 2 * weights + trained}
+        in_step = {0: 2 * trained, 1: 3 * trained}
     else:
-        in_call, in_step = {2: 1, 3: 1}, {1: 1}
+        in_call, in_step = {2: weights, 3: weights}, {1: trained}
     stage = placement.stage or 0
-    times = model_calls(work, placement) * in_call.get(stage, 0) + in_step.get(stage, 0)
-    return from_others * times
+    nbytes = model_calls(work, placement) * in_call.get(stage, 0) + in_step.get(stage, 0)
+    return nbytes * (ranks - 1) // ranks

@@ -12,7 +12,7 @@ from shardwise.plan.tiers import (
     resident_blocks,
     resident_share,
     ring_bytes,
-    shard_bytes,
+    trained_shard_bytes,
 )
 from shardwise.schedule.state.allocator import RING_CHUNKS
 from shardwise.schedule.state.slices import chunk_bytes
@@ -51,7 +51,7 @@ def _forward_peak(work: Workload, placement: Placement) -> int:
     # ZeroFlow perturbs the embedding and the head together, and so holds them as the root's.
     sizes, root = work.footprint, work.footprint.root
     copies = 2 if placement.stage == 3 else 1  # the all-gathered weights, and a perturbed copy
-    buckets = sizes.weights if placement.stage in (0, 1) else 0
+    buckets = sizes.gradients if placement.stage in (0, 1) else 0
     in_block = copies * sizes.block + activations.in_block_forward(work, placement)
     in_loss = activations.in_loss_forward(work, placement)
     # The root's all-gather buffer lasts until the first block has been gathered.
@@ -74,10 +74,12 @@ def _device_gradients(work: Workload, placement: Placement) -> _Gradients:
     accumulates = work.accumulation_steps(placement.forward_batch_size) > 1
     if placement.stage in (0, 1):
         # DDP's buckets are the gradients, but for those that are still accumulating.
-        return _Gradients(work.footprint.weights * accumulates, 0, 0)
+        return _Gradients(work.footprint.gradients * accumulates, 0, 0)
     if placement.offload_grads and work.machine.has_gpu:
         # Backward may run ahead of the PCIe copies by as many bytes as the ring buffer holds.
-        return _Gradients(0, min(shard_bytes(work, placement), RING_CHUNKS * chunk_bytes("cpu")), 0)
+        return _Gradients(
+            0, min(trained_shard_bytes(work, placement), RING_CHUNKS * chunk_bytes("cpu")), 0
+        )
     held = 0 if is_layerwise(work, placement) else gradient_bytes(work, placement)[Tier.DEVICE]
     return _Gradients(held, 0, held) if accumulates else _Gradients(0, held, held)
 
@@ -85,7 +87,7 @@ def _device_gradients(work: Workload, placement: Placement) -> _Gradients:
 def _backward_peak(work: Workload, placement: Placement) -> int:
     """Return the device's peak bytes besides weights and state, in backward or the update."""
     sizes, ranks = work.footprint, work.machine.ranks
-    buffers = sizes.weights if placement.stage in (0, 1) else 0
+    buffers = sizes.gradients if placement.stage in (0, 1) else 0
     gradients = _device_gradients(work, placement)
     peaks = _sharded_peaks if placement.stage in (2, 3) else _unsharded_peaks
     in_loss, *later = peaks(work, placement, gradients.added)
@@ -122,21 +124,23 @@ def _unsharded_peaks(work: Workload, placement: Placement, added: int) -> tuple[
     The first point is the loss's backward. `added` is `_Gradients.added`.
     """
     sizes = work.footprint
-    head, block = sizes.embedding, max(sizes.block, 1)
+    head, block = sizes.embedding * sizes.trains_head, max(sizes.block, 1)
     waiting = head if sizes.tied else 0  # A tied head's gradient waits for the embedding's.
-    keeps_all = added >= sizes.weights
+    keeps_all = added >= sizes.gradients
     leaving = 0
     if added and not keeps_all and not sizes.tied:
         # The head's gradient stays allocated until its last chunk has been copied to the host.
         leaving = max(head - chunk_bytes("cpu"), 0)
-    accumulated = min(added + leaving, sizes.weights - head - sizes.block)
+    accumulated = min(
+        added + leaving, sizes.gradients - head - max(sizes.block_gradients, default=0)
+    )
     blocks_done = min(max(accumulated - head + waiting, 0) // block, sizes.block_count - 1)
     return (
         activations.in_loss(work, placement),
         (head if added else waiting) + activations.in_final_norm(work, placement),
         (head if added else waiting) + activations.in_block(work, placement, 0, keeps_all),
         waiting + accumulated + activations.in_block(work, placement, blocks_done, keeps_all),
-        waiting + min(added, sizes.weights - head) + head,
+        waiting + min(added, sizes.gradients - head) + head,
     )
 
 
@@ -172,6 +176,8 @@ def _sharded_peaks(work: Workload, placement: Placement, added: int) -> tuple[in
     hidden = activations.call_hidden(work, placement)
     # Reducing the embedding's gradient takes a copy, and adding it to a tied head's takes another.
     in_embedding = throughout + accumulated - dropped + head + max(block + hidden, own_head)
+    # So does that of any other table, such as Gemma 4's embeddings for each layer.
+    in_embedding += 2 * max(sizes.root - head * (1 if sizes.tied else 2), 0)
     return (
         root + own_head + ahead + activations.in_loss(work, placement),
         root + head + ahead + activations.in_final_norm(work, placement),

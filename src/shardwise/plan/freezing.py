@@ -1,0 +1,55 @@
+"""Freeze the parameters that `--freeze` and `--train-only` say are not to be trained."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from shardwise.plan.request import Request
+from shardwise.plan.towers import left_out
+
+
+def freeze(model: nn.Module, request: Request) -> None:
+    """Clear `requires_grad` as the flags say. A tied parameter is matched by any of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    towers = left_out(model)
+
+    def matched(flag: str, patterns: Iterable[str]) -> set[nn.Parameter]:
+        found: set[nn.Parameter] = set()
+        for pattern in patterns:
+            names = [name for name in parameters if _matches(name, pattern)]
+            tower = next((name for name in towers if _matches(name, pattern)), None)
+            if not names and not tower:
+                raise ValueError(
+                    f"{flag} {pattern!r} matches no parameter: {_advice(pattern, list(parameters))}"
+                )
+            if not names and flag == "--train-only":
+                raise ValueError(
+                    f"{flag} {pattern!r} matches only parameters that text cannot train, "
+                    f"such as {tower}"
+                )
+            found.update(parameters[name] for name in names)
+        return found
+
+    frozen = matched("--freeze", request.freeze)
+    if request.train_only:
+        frozen |= set(parameters.values()) - matched("--train-only", request.train_only)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise ValueError("--freeze and --train-only leave no parameter to train")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Match whole parts between dots, so that `layers.1` is not also `layers.10`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def _advice(pattern: str, names: list[str]) -> str:
+    parts = {part for name in names for part in name.split(".")}
+    close = get_close_matches(pattern, parts, n=1)
+    return (f"did you mean {close[0]}? " if close else "") + (
+        "A pattern is one or more whole parts of a name such as "
+        f"{names[len(names) // 2]}, with the wildcards *, ? and [0-9]"
+    )
