@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise.integrations.trainer_checkpoints import CheckpointMethods, has_state
 from shardwise.integrations.trainer_optimizer import build_optimizer, check_choice
 from shardwise.integrations.trainer_trl import adapt_callbacks, constructing_trainer
+from shardwise.integrations.trainer_trl_reference import keep_reference_off_device, shard_reference
 from shardwise.integrations.wrapped import find_optimizer, refuse_loss_scaling
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
@@ -49,6 +50,7 @@ class TrainerMixin(CheckpointMethods):
 
     optimizer: Any
     model_wrapped: Any
+    _construction: ExitStack | None  # what is undone when the constructor ends
 
     def __init__(
         self,
@@ -64,8 +66,9 @@ class TrainerMixin(CheckpointMethods):
             raise ValueError(
                 "Trainer adds DDP itself: give it a plain model, or one of stage 2 or 3"
             )
-        with constructing_trainer((*args, *kwargs.values())):
+        with constructing_trainer((*args, *kwargs.values())), ExitStack() as self._construction:
             super().__init__(*args, **kwargs)
+        self._construction = None
         if self.optimizer is not None and optimizer_cls_and_kwargs:
             raise ValueError("pass optimizers or optimizer_cls_and_kwargs, not both")
         if self.is_deepspeed_enabled:
@@ -78,12 +81,18 @@ class TrainerMixin(CheckpointMethods):
         adapt_callbacks(self.callback_handler.callbacks)
         self.add_callback(_FlushAtTheEnd())
 
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self._construction is not None:
+            keep_reference_off_device(self, self._construction)
+
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("FSDP1 flattens parameters: set version 2 in fsdp_config")
         # Without a GPU, Accelerate would run DDP in the place of the FSDP that was asked for.
         if self.args.fsdp and not (self.is_fsdp_enabled or sharded_parameters(self.model)):
             shard(self.model)
+        shard_reference(self)
         if sharded_parameters(self.model) and not self.is_fsdp_enabled:
             self._require_all_sharded()
             self._prepare_without_wrapping()

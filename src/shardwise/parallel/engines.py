@@ -95,6 +95,7 @@ def shard(
     if stage >= 2:
         if blocks is not None:
             parallel_state(unwrap(model)).blocks = list(map(ref, chosen))
+        parallel_state(model).shard_keywords = {"params": params, "path": path, "mesh": mesh}
         note_unset_buffers(model)
         offload, embedding_and_head = None, []
         if params != "device":

@@ -1,7 +1,7 @@
 """What shardwise knows about how a model is parallelised. It is held weakly, for each module."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ class ParallelState:
 
     #: Of a model: the `blocks=` that `shard` gathers one at a time, if the user named any.
     blocks: list[ref[nn.Module]] | None = None
+    #: Of a model at stage 2 or 3: the keywords of `shard` that say where its shards are.
+    shard_keywords: dict[str, Any] = field(default_factory=dict)
     #: Of an embedding or a head that `shard` gathers on its own: when a forward needs it.
     runs: Literal["before blocks", "after blocks"] | None = None
     #: Of a model: the DDP wrapper that a framework has put around it.
