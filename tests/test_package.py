@@ -23,7 +23,7 @@ def test_a_public_callable_describes_each_of_its_arguments(name):
     assert {each.name for each in parameters if each.kind is not each.VAR_KEYWORD} <= words
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZER_CLASSES, "Optimizer", "Rule"])
+@pytest.mark.parametrize("name", [*OPTIMIZER_CLASSES, "Optimizer", "Rule", "LossScaling"])
 def test_the_example_in_a_docstring_runs(name):
     names = {"sw": sw, "torch": torch, "model": torch.nn.Linear(8, 8), "batch": torch.ones(2, 8)}
     example = doctest.DocTestParser().get_doctest(getattr(sw, name).__doc__, names, name, None, 0)

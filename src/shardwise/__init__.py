@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from shardwise.optim.zenflow import ZenFlow as ZenFlow
     from shardwise.optim.zeroflow import ZeroFlow as ZeroFlow
     from shardwise.parallel.engines import shard as shard
+    from shardwise.schedule.loss_scaling import LossScaling as LossScaling
     from shardwise.schedule.rule import Rule as Rule
     from shardwise.schedule.rule import State as State
     from shardwise.storage.policy import Storage as Storage
@@ -40,6 +41,7 @@ _MODULES = {
     "ApolloMini": "optim.apollo",
     "CheckpointError": "formats.errors",
     "GaLore": "optim.galore",
+    "LossScaling": "schedule.loss_scaling",
     "Optimizer": "optim.base",
     "Rule": "schedule.rule",
     "SAM": "optim.sam",

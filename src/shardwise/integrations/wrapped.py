@@ -20,6 +20,11 @@ def find_optimizer(optimizer: Any) -> AnyOptimizer | None:
 def refuse_loss_scaling(optimizer: AnyOptimizer) -> None:
     """Raise if a `GradScaler` could not unscale this optimizer's gradients before it uses them."""
     settings = settings_of(optimizer)
+    if settings.loss_scaling:
+        raise ValueError(
+            "the optimizer's loss_scaling takes the place of the framework's fp16 loss scaling: "
+            "load the model in float16, and turn fp16 mixed precision off"
+        )
     if optimizer.traits.needs_closure or settings.needs_model:
         what = settings.mode if settings.needs_model else type(optimizer).__name__
         raise ValueError(

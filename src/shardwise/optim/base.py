@@ -15,6 +15,7 @@ from shardwise.parallel.internals import HANDLES_GRAD_SCALER, is_replica
 from shardwise.parallel.replacement import follow_replacements, live_optimizers, replace_gathered
 from shardwise.schedule.attach.hook_set import take_over
 from shardwise.schedule.hooks import WeakHook
+from shardwise.schedule.loss_scaling import LossScaling
 from shardwise.schedule.rule import Rule
 from shardwise.schedule.rule_checks import check_rule
 from shardwise.schedule.runner import StepRunner
@@ -31,6 +32,7 @@ class CommonKeywords(TypedDict, total=False):
     overlap: Overlap
     offload_grads: bool
     grad_dtype: torch.dtype | None
+    loss_scaling: LossScaling | None
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -57,6 +59,8 @@ class Optimizer(torch.optim.Optimizer):
             start inside backward: see `accumulate`. Operations on a parameter wait by themselves.
         offload_grads: Move gradients to the host during backward, and add them up there.
         grad_dtype: The type of that sum. The default is each parameter's own.
+        loss_scaling: For fp16 weights: run backward on `scale_loss(loss)`, and the update divides
+            the gradients by the scale. An overflow skips the step and lowers the scale.
 
     Example:
         >>> class SignRule(sw.Rule):
@@ -104,8 +108,9 @@ class Optimizer(torch.optim.Optimizer):
         self.step_runner = StepRunner(
             self._rule, settings, model, lambda: own.param_groups, options
         )
-        # A scaler then announces itself, instead of failing to find any gradients.
-        setattr(self, HANDLES_GRAD_SCALER, settings.takes_gradients_in_backward)
+        # A scaler then announces itself, instead of finding no gradients or scaling them twice.
+        refuses = settings.takes_gradients_in_backward or settings.loss_scaling is not None
+        setattr(self, HANDLES_GRAD_SCALER, refuses)
         if model is not None:
             hook = model.register_forward_pre_hook(WeakHook(self._before_forward), prepend=True)
             weakref.finalize(self, hook.remove)
@@ -114,9 +119,29 @@ class Optimizer(torch.optim.Optimizer):
     def grad_norm(self) -> Tensor | None:
         """The last step's global norm before clipping, on the CPU.
 
-        It is measured with `max_grad_norm` or `overlap="backward"`, and is None otherwise.
+        It is measured with `max_grad_norm`, `loss_scaling` or `overlap="backward"`, and is None
+        otherwise. It is that of the unscaled gradients, and is not finite after an overflow.
         """
         return self.step_runner.grad_norm
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor by which `scale_loss` multiplies now. It is 1 without `loss_scaling`."""
+        scaler = self.step_runner.loss_scaler
+        return scaler.state.loss_scale if scaler else 1.0
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """Return the tensor to run backward on: `loss` times `loss_scale`.
+
+        Without `loss_scaling` that is `loss` itself, so one loop serves every dtype.
+
+        Args:
+            loss: A micro-batch's loss. Every loss of a step must go through this method.
+        """
+        if (scaler := self.step_runner.loss_scaler) is None:
+            return loss
+        scaler.has_scaled_loss = True
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
 
     def memory(self) -> dict[str, int]:
         """The bytes of state that this process holds, or will hold, on each tier.
@@ -186,9 +211,11 @@ class Optimizer(torch.optim.Optimizer):
         """
         if hasattr(self, "found_inf"):
             del self.found_inf
+            if self.step_runner.loss_scaler:
+                raise RuntimeError("loss_scaling takes the place of a GradScaler: use only one")
             raise RuntimeError(
                 f"a GradScaler cannot work with {self.step_runner.settings.mode}, which takes "
-                "gradients before they are unscaled; train in bf16, or use overlap='forward'"
+                "gradients before they are unscaled; give the optimizer loss_scaling instead"
             )
         # Torch's distributed checkpoint asks for state by stepping at lr 0 with zero gradients.
         may_be_probe = not self.state and not any(g.get("lr", 1) for g in self.param_groups)

@@ -34,7 +34,12 @@ Method = Literal[
 Closure = Callable[[], Tensor | float | tuple[Tensor | float, Tensor | float]]
 _Change = Callable[[Update, Tensor], Tensor]
 
-_NO_GRADIENTS = {"max_grad_norm": None, "offload_grads": False, "grad_dtype": None}
+_NO_GRADIENTS = {
+    "max_grad_norm": None,
+    "offload_grads": False,
+    "grad_dtype": None,
+    "loss_scaling": None,
+}
 
 
 class _Passes:

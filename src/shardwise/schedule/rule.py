@@ -128,7 +128,7 @@ class Chunk:
     state: Mapping[str, Sequence[Tensor]]
     origins: Sequence[int]  # the index of each slice's first value in its flattened logical tensor
     updates: Sequence[Update]
-    grad_scale: float  # from clipping; the gradients have not been multiplied by it
+    grad_scale: float  # clips and unscales; the gradients have not been multiplied by it
 
     def only(self, indices: Sequence[int]) -> "Chunk":
         """The chunk of the slices at these indices."""
@@ -180,7 +180,7 @@ class Rule:
 
         Args:
             param: The fp32 master weights, whatever the parameter's own type.
-            grad: The gradient in fp32, already clipped. It is a copy, and may be overwritten.
+            grad: The gradient in fp32, unscaled and clipped. It is a copy, and may be overwritten.
             state: The tensors that the class declares in `state`, by name.
             group: The hyperparameters of the parameter's group. It is read-only.
             step: The number of this parameter's step, counted from 1.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise.parallel.internals import without_torch_function
 from shardwise.parallel.recovery import drop_unreduced_gradients, recover_all
 from shardwise.schedule.attach.hook_set import HookSet
+from shardwise.schedule.loss_scaling import LossScaler
 from shardwise.schedule.rule import Chunk, Needs, Rule, Update
 from shardwise.schedule.rule_checks import try_update
 from shardwise.schedule.settings import Groups, Settings, first_change, read_options
@@ -54,7 +55,9 @@ class StepRunner:
         self.model = model
         self.option_names = tuple(option_names)
         self.grad_norm: Tensor | None = None
+        self.loss_scaler = settings.loss_scaling and LossScaler(settings.loss_scaling, groups)
         self._groups = groups
+        self._is_secondary = is_secondary
         names = None if rule.calls_update else self.option_names
         self._read_options = lambda: read_options(groups(), names)
         self._plans = PlanCache()
@@ -125,6 +128,9 @@ class StepRunner:
         if only_if_nonzero and not self.gradients.is_mid_step and not any(norms.measure(batch)):
             self.drop_offloaded_gradients()
             return
+        scaler = self.loss_scaler if batch.param_states else None
+        if scaler and not self._is_secondary:
+            scaler.require_scaled_loss()
 
         if self.settings.overlap == "backward":
             updated, warning = self._finish_backward_updates(batch)
@@ -135,6 +141,10 @@ class StepRunner:
             self._release_gradients(batch)
         self._wait_unless_overlapped()
 
+        if scaler and not updated.param_states:
+            scaler.record_overflow()
+        elif scaler and not self._is_secondary:  # which makes only the first half of a step
+            scaler.record_step()
         if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)
         if changed:
@@ -246,18 +256,22 @@ class StepRunner:
     def _clip_and_update(self, batch: Batch) -> tuple[Batch, str | None]:
         """Start the updates. Returns those that started, and a warning if the step was skipped."""
         limit, grad_scale = self.settings.max_grad_norm, 1.0
+        loss_scale = self.loss_scaler.state.loss_scale if self.loss_scaler else 1.0
         with closing(Preparation(self.rule, self._plans, batch)) as preparation:
-            if limit is not None:
+            if self.settings.needs_norms:
                 squares = norms.measure(batch, self.rule.reweigh)
                 with self._failure.recording():
                     preparation.prefetch()
-                self.grad_norm = norms.to_host(squares).sum().sqrt().float()
+                self.grad_norm = (norms.to_host(squares).sum().sqrt() / loss_scale).float()
                 if not math.isfinite(norm := self.grad_norm.item()):
-                    return Batch(), f"the gradient norm is {norm}, so this step was skipped"
-                grad_scale = self.rule.grad_scale(norm, limit)
+                    warning = f"the gradient norm is {norm}, so this step was skipped"
+                    # Overflows are how a loss scale is found, and no news.
+                    return Batch(), None if self.loss_scaler else warning
+                if limit is not None:
+                    grad_scale = self.rule.grad_scale(norm, limit)
             self._failure.check()
             with self._failure.recording():
-                preparation.apply(grad_scale)
+                preparation.apply(grad_scale / loss_scale)
         return batch, None
 
     def _finish_backward_updates(self, batch: Batch) -> tuple[Batch, str | None]:

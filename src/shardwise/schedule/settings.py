@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from shardwise.kernels.master import WEIGHT_DTYPES
+from shardwise.schedule.loss_scaling import LossScaling
 from shardwise.schedule.rule import Options
 from shardwise.storage.policy import Storage
 
@@ -25,6 +26,7 @@ class Settings:
     overlap: Overlap = None
     offload_grads: bool = False
     grad_dtype: torch.dtype | None = None
+    loss_scaling: LossScaling | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage, Storage):
@@ -53,6 +55,16 @@ class Settings:
                     "grad_dtype must be torch.float32, torch.bfloat16 or torch.float16, "
                     f"not {self.grad_dtype!r}"
                 )
+        if self.loss_scaling is not None:
+            if not isinstance(self.loss_scaling, LossScaling):
+                raise TypeError(
+                    f"loss_scaling must be a LossScaling or None, not {self.loss_scaling!r}"
+                )
+            if self.overlap == "backward":
+                raise ValueError(
+                    "loss_scaling cannot be combined with overlap='backward', whose updates start "
+                    "before an overflow is known; use overlap='forward'"
+                )
 
     @property
     def takes_gradients_in_backward(self) -> bool:
@@ -60,7 +72,8 @@ class Settings:
 
     @property
     def needs_norms(self) -> bool:
-        return self.max_grad_norm is not None or self.overlap == "backward"
+        is_global = self.max_grad_norm is not None or self.loss_scaling is not None
+        return is_global or self.overlap == "backward"
 
     @property
     def needs_model(self) -> bool:
