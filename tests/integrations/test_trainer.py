@@ -398,3 +398,24 @@ def test_a_retry_with_a_smaller_batch_starts_clean(request, own_loop, tmp_path, 
 def test_a_retry_does_not_start_from_half_a_step(tmp_path):
     with pytest.raises(RuntimeError, match="cannot start again from these"):
         run_out_of_memory(tmp_path, "backward", None, "backward", 2)
+
+
+def test_loss_scaling_logs_true_values_and_resumes(tmp_path):
+    def train(folder, scaling, resume=None, **more):
+        model = lm.llama().half() if scaling else lm.llama().half().float()
+        choice = sw.AdamW, {"loss_scaling": scaling, "offload_grads": True}
+        args = arguments(tmp_path / folder, learning_rate=1e-3, **more)
+        trainer = sw.Trainer(model, args, train_dataset=DATA, optimizer_cls_and_kwargs=choice)
+        trainer.train(resume)
+        return outcome(trainer), trainer.optimizer.optimizer.loss_scale
+
+    scaling = sw.LossScaling(init_scale=2**10, growth_interval=3)
+    (half, scale), (full, _) = train("half", scaling), train("full", None)
+    assert scale == 2**11
+    assert half[0] == pytest.approx(full[0], rel=1e-3)
+    assert half[1] == pytest.approx(full[1], rel=1e-2)
+    resumed, scale = train("resumed", scaling, tmp_path / "half" / "checkpoint-2")
+    assert scale == 2**11
+    assert_identical(resumed[2], half[2])
+    with pytest.raises(ValueError, match="turn fp16 mixed precision off"):
+        train("twice", scaling, fp16=True)

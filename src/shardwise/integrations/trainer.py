@@ -103,6 +103,8 @@ class TrainerMixin(CheckpointMethods):
             decayed = set(self.get_decay_parameter_names(self.model))
             self.optimizer = build_optimizer(*self._choice, self.model, self.args, decayed)
         self._check_optimizer()
+        if settings_of(self._ours).loss_scaling:
+            self._scale_losses()
         optimizer: torch.optim.Optimizer = self.optimizer
         return optimizer
 
@@ -193,7 +195,7 @@ class TrainerMixin(CheckpointMethods):
             return False
         settings = settings_of(ours)
         takes_gradients = ours.traits.needs_closure or settings.takes_gradients_in_backward
-        return takes_gradients or settings.max_grad_norm is not None
+        return takes_gradients or settings.needs_norms
 
     def _check_optimizer(self) -> None:
         ours = self._ours
@@ -245,6 +247,13 @@ class TrainerMixin(CheckpointMethods):
         """Stop Accelerate from wrapping a sharded model in DDP, but let it add autocast."""
         prepare = partial(type(self.accelerator).prepare_model, self.accelerator)
         self.accelerator.prepare_model = lambda model, *_, **__: prepare(model, False, True)
+
+    def _scale_losses(self) -> None:
+        """Scale the loss only on its way into backward, so that Trainer logs the true one."""
+        backward = partial(type(self.accelerator).backward, self.accelerator)
+        self.accelerator.backward = lambda loss, **kwargs: backward(
+            self._ours.scale_loss(loss), **kwargs
+        )
 
     def _forwards(self, model: nn.Module, batches: list[tuple[Inputs, Any]]) -> Tensor:
         """Run each micro-batch's forward, and return the step's loss: ZeroFlow's closure."""
