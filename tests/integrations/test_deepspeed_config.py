@@ -111,7 +111,10 @@ def test_offloads_precision_auto_and_old_spellings(ranks, tmp_path):
             "zero_quantized_weights changes",
         ),
         ('{"tensor_parallel": {"autotp_size": 2}}', "tensor_parallel changes the result"),
-        ('{"fp16": {"enabled": true}}', "use bf16"),
+        ('{"fp16": {"enabled": true}, "bf16": {"enabled": true}}', "both enabled"),
+        ('{"fp16": {"enabled": true, "fp16_master_weights_and_grads": true}}', "grads changes"),
+        ('{"fp16": {"enabled": true, "initial_scale_power": 9999}}', "power must be from 0 to 64"),
+        ('{"fp16": {"enabled": true, "loss_scale_windw": 9}}', "did you mean loss_scale_window"),
         ('{"optimizer": {"type": "Lamb"}}', "optimizer.type is 'Lamb'"),
         (
             '{"optimizer": {"type": "Adam", "params": {"adam_w_mode": false, "weight_decay": 1}}}',

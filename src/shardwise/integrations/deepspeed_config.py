@@ -11,6 +11,7 @@ from shardwise.formats.io.json_objects import without_repeats
 from shardwise.integrations.config_limits import TOO_DEEP, check_limits, read_limited
 from shardwise.integrations.deepspeed_keys import Section
 from shardwise.integrations.deepspeed_schedule import WarmupSchedule
+from shardwise.schedule.loss_scaling import LossScaling
 from shardwise.storage.policy import Tier
 
 _TIERS = {"none": "device", "cpu": "cpu", "nvme": "disk"}
@@ -19,6 +20,9 @@ _ADAMS = dict.fromkeys(("Adam", "AdamW", "FusedAdam", "CPUAdam"), "adam") | {"Ad
 _DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _ZENFLOW_AUTO_RATIO = 0.99
 _NEVER = 2**31
+# DeepSpeed would skip steps without end in these two cases, where we raise an error.
+_OVERFLOWS_IN_A_ROW_AT_A_FIXED_SCALE = 16
+_LEAST_SCALE = 2.0**-24  # for a `min_loss_scale` of 0
 
 
 @dataclass
@@ -38,6 +42,7 @@ class DeepSpeedConfig:
     dtype: str | None = None
     reduce_dtype: str | None = None
     grad_dtype: str | None = None
+    loss_scaling: LossScaling | None = None  # for fp16 weights, if fp16 is on or "auto"
 
     batch_size: int | None = None
     micro_batch_size: int | None = None
@@ -160,17 +165,47 @@ def _read(top: Section) -> DeepSpeedConfig:
 
 
 def _read_precision(top: Section, config: DeepSpeedConfig) -> None:
-    fp16 = top.section("fp16").take("enabled", bool, False)
+    section = top.section("fp16")
+    fp16 = section.take("enabled", bool, False)
     # If fp16 is "auto" and bf16 is absent, the file leaves the dtype open.
-    old_spelling = top.section("bfloat16").take("enabled", bool, fp16)
+    old_spelling = top.section("bfloat16").take("enabled", bool, None if fp16 is None else False)
     bf16 = top.section("bf16").take("enabled", bool, old_spelling)
-    if fp16:
-        raise ValueError(
-            "fp16 weights need DeepSpeed's loss scaling, which is not supported: use bf16"
-        )
-    config.dtype = None if bf16 is None else "bfloat16" if bf16 else "float32"
+    if fp16 and bf16:
+        raise ValueError("fp16 and bf16 are both enabled: choose one")
+    if fp16 and section.take(key := "fp16_master_weights_and_grads", bool):
+        raise ValueError(f"{section.path(key)} changes the result, and is not supported")
+    config.dtype = (
+        "float16" if fp16 else "bfloat16" if bf16 else None if bf16 is None else "float32"
+    )
+    if fp16 is not False and config.dtype in ("float16", None):
+        config.loss_scaling = _read_loss_scaling(section)
     config.reduce_dtype = top.choose("communication_data_type", _DTYPES)
     config.grad_dtype = top.section("data_types").choose("grad_accum_dtype", _DTYPES)
+
+
+def _read_loss_scaling(section: Section) -> LossScaling:
+    def take(key: str, default: float, least: float = 0, most: float = 2**64) -> Any:
+        value = section.take(key, type(default))
+        if value is not None and not least <= value <= most:
+            raise ValueError(f"{section.path(key)} must be from {least} to {most}, not {value}")
+        return default if value is None else value
+
+    if fixed := take("loss_scale", 0.0):
+        return LossScaling(
+            init_scale=fixed,
+            growth_interval=None,
+            min_scale=fixed,
+            hysteresis=_OVERFLOWS_IN_A_ROW_AT_A_FIXED_SCALE,
+            consecutive_hysteresis=True,
+        )
+    first = 2.0 ** take("initial_scale_power", 16, most=64)
+    return LossScaling(
+        init_scale=first,
+        growth_interval=take("loss_scale_window", 1000, least=1),
+        min_scale=take("min_loss_scale", 1.0, most=first) or _LEAST_SCALE,
+        hysteresis=max(take("hysteresis", 2), 1),
+        consecutive_hysteresis=bool(section.take("consecutive_hysteresis", bool)),
+    )
 
 
 def _read_zero(top: Section, config: DeepSpeedConfig) -> None:

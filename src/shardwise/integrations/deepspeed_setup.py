@@ -97,7 +97,8 @@ def from_deepspeed_config(
         >>> setup = sw.from_deepspeed_config(model, "ds_config.json", lr=1e-5)
         >>> model, optimizer, scheduler = setup
         >>> for index, batch in enumerate(micro_batches, start=1):
-        ...     (model(**batch).loss / setup.accumulation_steps).backward()
+        ...     loss = model(**batch).loss / setup.accumulation_steps
+        ...     optimizer.scale_loss(loss).backward()  # which scales only in fp16
         ...     if index % setup.accumulation_steps == 0:
         ...         optimizer.step()
         ...         optimizer.zero_grad()
@@ -142,6 +143,8 @@ def from_deepspeed_config(
         parsed.notes.append("the parameters are cast to fp32, as the config does not enable bf16")
     if dtype:
         _cast_parameters(model, dtype)
+    if torch.float16 in ({dtype} if dtype else present):
+        options["loss_scaling"] = parsed.loss_scaling
 
     trained = [param for param in model.parameters() if param.requires_grad]
     groups = trained if params is None else list(params)
