@@ -36,11 +36,11 @@ def mask_by_segment(model: nn.Module) -> None:
 
 
 def keep_fp32_fused(model: nn.Module) -> None:
-    """Keep the model's grouped-query attention in fp32 on a GPU's fused kernel.
+    """Keep the model's grouped-query attention on a fused kernel where flash attention cannot run.
 
     Without a mask, transformers passes `enable_gqa=True`. Flash attention and cuDNN accept that,
-    but only in 16 bits, and the memory-efficient kernel, which takes fp32, needs as many key heads
-    as query heads. Torch would then store every attention score.
+    but only in 16 bits and from Ampere on. The memory-efficient kernel, which takes the rest, needs
+    as many key heads as query heads. Torch would then store every attention score.
     """
     _register()
     for module in model.modules():
@@ -129,9 +129,13 @@ def _attention_forward(
         if not changes_scores and attention_mask.stands_in_for(query, key):
             return attend(query, key, value, attention_mask, dropout, scaling), None
         attention_mask = attention_mask.materialize()
-    if getattr(module, _KEEPS_FP32_FUSED, False) and query.is_cuda and query.dtype == torch.float32:
+    if getattr(module, _KEEPS_FP32_FUSED, False) and query.is_cuda and _rules_out_flash(query):
         groups = query.shape[1] // key.shape[1]
         module, key, value = _Ungrouped(module), repeat_kv(key, groups), repeat_kv(value, groups)
     return sdpa_attention_forward(
         module, query, key, value, attention_mask, dropout, scaling, *args, **kwargs
     )
+
+
+def _rules_out_flash(query: Tensor) -> bool:
+    return query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
