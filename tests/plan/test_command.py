@@ -244,3 +244,23 @@ def test_bad_input_is_one_line(command, flags, cause):
     (line,) = errors.splitlines()
     assert (status, output) == (1, "")
     assert cause in line
+
+
+def test_a_gpu_without_bfloat16_gets_float16(plan, command):
+    def row(report):
+        (resident,) = (r for r in report["plans"] if places(r) == ("device", "exact", "device"))
+        return resident
+
+    # With room for everything, so that the rows differ only by their dtype.
+    flags = "--batch-size 1 --params device --tier device --precision exact --max-grad-norm 0"
+    half = plan("7b", "200GB", "64GB", f"{flags} --no-gpu-bfloat16")
+    full = plan("7b", "200GB", "64GB", f"{flags} --no-gpu-bfloat16 --dtype float32")
+    brain = plan("7b", "200GB", "64GB", f"{flags} --overlap none")
+    assert "--dtype float16" in row(half)["command"]
+    assert row(half)["overlap"] != "backward"
+    assert "may overflow" in half["notes"][0]
+    assert row(half)["compute_seconds"] < row(full)["compute_seconds"] / 4
+    # A whole master has 2 bytes more than bf16's remainder.
+    more = row(half)["gpu_bytes"] - row(brain)["gpu_bytes"]
+    assert more == pytest.approx(2 * SEVEN_BILLION, rel=0.05)
+    assert "add its --gpu-memory" in command("7b", "--no-gpu-bfloat16")[2]

@@ -54,7 +54,10 @@ TrainOnly = Annotated[
 Stage = Annotated[
     int | None, automatic("The ZeRO stage, from 0 (no sharding) to 3 (sharded weights).")
 ]
-Dtype = Annotated[request.Dtype | None, automatic("The dtype of the weights and gradients.")]
+Dtype = Annotated[
+    request.Dtype | None,
+    automatic("The dtype of the weights and gradients. float16 scales the loss dynamically."),
+]
 Precision = Annotated[
     request.Precision | None,
     automatic("Store optimizer state in fp32 (exact), or in 8 bits (compact)."),

@@ -28,6 +28,10 @@ def plan(
         int | None,
         automatic("The number of GPUs; 0 plans for the CPU.", "1 with --gpu-memory, else all"),
     ] = None,
+    gpu_bfloat16: Annotated[
+        bool,
+        typer.Option(help="Whether the GPU of --gpu-memory has bfloat16. A T4 or V100 does not."),
+    ] = True,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON instead of a table, with sizes in bytes.")
     ] = False,
@@ -98,7 +102,7 @@ def plan(
             model,
             request,
             [optimizer] if optimizer else OPTIMIZERS,
-            describe_machine(gpus, gpu_bytes, host_bytes, offload_dir),
+            describe_machine(gpus, gpu_bytes, host_bytes, offload_dir, gpu_bfloat16=gpu_bfloat16),
             {name: rate for name, rate in rates.items() if rate},
         )
     report = replace(report, notes=[*(str(each.message) for each in caught), *report.notes])

@@ -75,7 +75,7 @@ def gpu(device: str) -> Finding:
     if free < total / 2:
         advice.append("Most of this GPU's memory is in use: nvidia-smi shows by which process.")
     if not fast_bfloat16:
-        advice.append("Train in float32 on this GPU, whose bf16 matrix products are slow.")
+        advice.append("Train in float32, or in float16 with loss scaling: this GPU's bf16 is slow.")
     status = Status.WARNING if advice else Status.OK
     return Finding(status, summary, " ".join(advice) or None, details)
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 import shardwise as sw
 from shardwise.checkpoint.loading import load_contents
 from shardwise.finetune.config import RunConfig
+from shardwise.finetune.loss_scaling import choose_loss_scaling
 from shardwise.finetune.progress import Reporter
 from shardwise.formats.errors import some
 from shardwise.formats.opening import open_checkpoint
@@ -72,6 +73,7 @@ def build_optimizer(model: nn.Module, config: RunConfig) -> Optimizer:
         storage=storage,
         overlap=_OVERLAP_KEYWORD[placement.overlap],
         offload_grads=placement.offload_grads,
+        loss_scaling=choose_loss_scaling(config),
     )
 
 

@@ -63,7 +63,7 @@ class ForwardBatchRunner:
                     metrics[_ROUTER_METRIC] = metrics.get(_ROUTER_METRIC, 0) + share.detach()
                 del output  # It holds the graph of the model's own balancing loss.
                 if torch.is_grad_enabled():
-                    loss.backward()
+                    self.optimizer.scale_loss(loss).backward()
                     loss = loss.detach()
             losses.append(loss)
             for name, value in sums.metrics.items():

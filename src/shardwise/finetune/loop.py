@@ -114,6 +114,7 @@ class TrainingLoop:
         config, optimizer, steps = self.config, self.optimizer, self.config.schedule.steps
         recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
         state_bytes = optimizer.memory()  # Slow to compute, and the same at every step.
+        is_scaled = optimizer.step_runner.loss_scaler is not None
         for step in range(first_step, steps):
             started = time.perf_counter()
             if self._objective.uses_dropout and not self.model.training:
@@ -124,10 +125,13 @@ class TrainingLoop:
             batch = self._batch(
                 config.corpus.train.for_step(step, config.options.batch_size, config.options.seed)
             )
-            metrics = _sum_over_ranks(self._step(step, batch))
+            scale = {"loss_scale": optimizer.loss_scale} if is_scaled else {}
+            metrics = _sum_over_ranks(self._step(step, batch)) | scale
             loss = metrics.pop("loss")
             _require_finite(loss, f"the loss at step {step + 1}")
             norm = None if optimizer.grad_norm is None else float(optimizer.grad_norm)
+            if is_scaled and not math.isfinite(norm or 0.0):
+                norm = None  # The step was skipped, and the next has a lower scale.
             _require_finite(norm or 0.0, f"the gradient norm at step {step + 1}")
 
             recent.append((sum(batch.lengths), time.perf_counter() - started))
@@ -263,5 +267,6 @@ def _require_finite(value: float, what: str) -> None:
     if not math.isfinite(value):
         raise RuntimeError(
             f"{what} is {value}, so no model was written: "
-            "lower --lr, and check that the starting weights are finite"
+            "lower --lr, and check that the starting weights are finite. In float16, the model's "
+            "values may be out of range: pass another --dtype"
         )

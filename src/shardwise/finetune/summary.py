@@ -11,6 +11,7 @@ from shardwise.finetune.data.readers.folders import names_of
 from shardwise.finetune.saving import describe_saving
 from shardwise.plan.report import (
     COMPACT_NOTE,
+    FLOAT16_NOTE,
     format_disk_wear,
     format_machine,
     format_needs,
@@ -156,6 +157,8 @@ def _estimate_and_warnings(config: RunConfig) -> dict[str, str]:
         )
     if plan.placement.precision is Precision.COMPACT and config.options.precision is None:
         lines["precision"] = COMPACT_NOTE
+    if config.machine.is_faster_in_float16 and config.options.dtype is None:
+        lines["dtype"] = FLOAT16_NOTE
     if plan.disk_writes:
         lines["disk"] = f"under {config.options.offload_dir}, this run {format_disk_wear(plan)}"
     return lines

@@ -150,7 +150,8 @@ def _attention_bytes(work: Workload) -> tuple[int, int]:
     if work.is_packed and sizes.needs_dense_mask:
         # Each block converts the boolean mask to floats, and saves that.
         return sizes.repeated_keys + work.seq_len * sizes.itemsize, work.seq_len + shared
-    is_flash = work.machine.has_gpu and sizes.itemsize < _FLOAT32
+    # Flash attention and native bf16 both came with Ampere.
+    is_flash = work.machine.has_gpu and work.machine.fast_bfloat16 and sizes.itemsize < _FLOAT32
     repeated = sizes.repeated_keys if work.machine.has_gpu and not is_flash else 0
     # Without the flash kernel, the outputs of packed examples are joined in a copy.
     return repeated + (sizes.queries if work.is_packed and not is_flash else 0), shared

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from shardwise.plan.placement import Placement, Workload
-from shardwise.plan.request import Overlap, Precision, Tier
+from shardwise.plan.request import Dtype, Overlap, Precision, Tier
 from shardwise.plan.timing import largest_micro_batch
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ def placements(work: Workload, row: Row) -> Iterator[Placement]:
     # Stage 2 communicates more than stage 1, and saves less than stage 3.
     stages: list[int | None] = [0, 1, 3] if machine.ranks > 1 else [None]
     has_backward = request.algorithm.traits.uses_gradients
-    in_backward = request.algorithm.traits.can_update_in_backward and not request.max_grad_norm
+    needs_norm = request.max_grad_norm or request.dtype is Dtype.FLOAT16
+    in_backward = request.algorithm.traits.can_update_in_backward and not needs_norm
     overlap = Overlap.BACKWARD if in_backward else Overlap.FORWARD
     if not machine.has_gpu or (on_device and row.tier is Tier.DEVICE and not in_backward):
         overlap = Overlap.NONE  # Overlap would not speed these up.

@@ -15,6 +15,8 @@ from shardwise.parallel.ranks import on_every_rank
 from shardwise.storage.filesystem import free_bytes, is_in_memory
 from shardwise.storage.host import available_host_bytes
 
+_FIRST_TENSOR_CORES = (7, 0)  # Volta's compute capability
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -31,10 +33,16 @@ class Machine:
     has_triton: bool = True  # if False, a GPU runs the plain torch kernels
     has_cuda_context: bool = False  # whether `gpu_bytes` already excludes the CUDA context
     disk_is_in_memory: bool = False  # --offload-dir is on tmpfs, so its files take host memory
+    fast_float16: bool = True  # whether it has tensor cores, which a CPU does not
 
     @property
     def has_gpu(self) -> bool:
         return self.gpu_bytes > 0
+
+    @property
+    def is_faster_in_float16(self) -> bool:
+        """Whether float16 is this GPU's only fast dtype, as on a T4 or a V100."""
+        return self.has_gpu and self.fast_float16 and not self.fast_bfloat16
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +60,7 @@ def measure_machine(offload_dir: Path | None) -> Machine:
         disk_bytes=min(disks, default=None),
         disk_is_in_memory=any(machine.disk_is_in_memory for machine in machines),
         fast_bfloat16=all(machine.fast_bfloat16 for machine in machines),
+        fast_float16=all(machine.fast_float16 for machine in machines),
         has_triton=all(machine.has_triton for machine in machines),
         threads=min(machine.threads for machine in machines),
         ranks=len(machines),
@@ -60,14 +69,23 @@ def measure_machine(offload_dir: Path | None) -> Machine:
 
 
 def describe_machine(
-    gpus: int | None, gpu_bytes: int | None, host_bytes: int | None, offload_dir: Path | None
+    gpus: int | None,
+    gpu_bytes: int | None,
+    host_bytes: int | None,
+    offload_dir: Path | None,
+    *,
+    gpu_bfloat16: bool = True,
 ) -> Machine:
     """Return one host with a rank per GPU. Each argument that is None is measured here."""
     if gpus == 0 and gpu_bytes:
         raise ValueError("--gpu-memory does not go with --gpus 0")
+    if not (gpu_bfloat16 or gpu_bytes):
+        raise ValueError("--no-gpu-bfloat16 describes another machine's GPU: add its --gpu-memory")
     machine = _measure_host(offload_dir)
     if gpu_bytes:
-        machine = replace(machine, name="GPU", gpu_bytes=gpu_bytes, fast_bfloat16=True)
+        machine = replace(
+            machine, name="GPU", gpu_bytes=gpu_bytes, fast_bfloat16=gpu_bfloat16, fast_float16=True
+        )
     elif gpus != 0 and torch.cuda.is_available():
         machine = _with_gpu(machine)
         gpus = gpus or torch.cuda.device_count()
@@ -103,6 +121,7 @@ def _measure_host(offload_dir: Path | None) -> Machine:
         disk_bytes=_free_disk_bytes(offload_dir) if offload_dir else None,
         disk_is_in_memory=offload_dir is not None and is_in_memory(offload_dir),
         fast_bfloat16=multiplies_bfloat16(torch.device("cpu")),
+        fast_float16=False,
         threads=torch.get_num_threads(),
         ranks_on_host=ranks_on_host,
     )
@@ -115,6 +134,7 @@ def _with_gpu(machine: Machine) -> Machine:
         name=torch.cuda.get_device_name(),
         gpu_bytes=max(torch.cuda.mem_get_info()[0], 1),
         fast_bfloat16=multiplies_bfloat16(device),
+        fast_float16=torch.cuda.get_device_capability(device) >= _FIRST_TENSOR_CORES,
         has_triton=kernels.backend_for(device) is not kernels.reference,
         has_cuda_context=True,
     )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shardwise.optim.base import Optimizer
 
 _SET_BY_FLAGS = {"lr", "weight_decay", "max_grad_norm", "overlap", "offload_grads"}
-_SET_BY_US = {"params", "model", "storage"}
+_SET_BY_US = {"params", "model", "storage", "loss_scaling"}
 
 
 def parse_arguments(text: str | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from shardwise.plan.architecture import Architecture
 from shardwise.plan.footprint import Footprint, measure_footprint
 from shardwise.plan.machine import Machine
 from shardwise.plan.placement import Workload
-from shardwise.plan.request import DEFAULT_SEQ_LEN, Dtype, Request, flag_of
+from shardwise.plan.request import DEFAULT_SEQ_LEN, Dtype, Overlap, Request, flag_of
 from shardwise.plan.search import (
     Plan,
     candidate_plans,
@@ -32,6 +32,11 @@ from shardwise.plan.timing import (
 from shardwise.plan.traffic import Traffic, step_traffic
 from shardwise.storage.sizes import format_bytes
 
+FLOAT16_NOTE = (
+    "this GPU has no bfloat16, and is several times faster with --dtype float16 than in float32. "
+    "But a model that was trained in bfloat16 may overflow in float16, and the run then stops with "
+    "an error, so finetune's default is float32"
+)
 COMPACT_NOTE = (
     "compact optimizer state is rounded to 8 bits, so the trained weights will be close to those "
     "of --precision exact, but not the same"
@@ -200,11 +205,18 @@ def make_report(
     architecture.check_seq_len(request.seq_len)
     longest = architecture.context_length or DEFAULT_SEQ_LEN
     seq_len = request.seq_len or min(DEFAULT_SEQ_LEN, longest)
+    notes: list[str] = []
+    if (
+        machine.is_faster_in_float16
+        and not request.dtype
+        and request.overlap is not Overlap.BACKWARD
+    ):
+        request = replace(request, dtype=Dtype.FLOAT16)
+        notes.append(FLOAT16_NOTE)
     dtype = choose_dtype(machine, request)
     meta_model = architecture.meta_model(dtype)
     rates = replace(assumed_rates(machine, dtype), **given_rates)
     works, left_out = {}, {}
-    notes: list[str] = []
     for name in optimizers:
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:

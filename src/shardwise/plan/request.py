@@ -16,6 +16,7 @@ DEFAULT_SEQ_LEN = 1024
 
 class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
     FLOAT32 = "float32"
 
 
@@ -95,6 +96,11 @@ class Request:
             raise ValueError(f"--optimizer {self.optimizer} cannot take --overlap backward")
         if self.offload_grads and not self.algorithm.traits.uses_gradients:
             raise ValueError(f"--optimizer {self.optimizer} has no gradients for --offload-grads")
+        if self.overlap is Overlap.BACKWARD and self.dtype is Dtype.FLOAT16:
+            raise ValueError(
+                "--overlap backward updates weights before an overflow is known, so it cannot take "
+                "--dtype float16: use --overlap forward"
+            )
         if self.overlap is Overlap.BACKWARD and self.max_grad_norm:
             raise ValueError(
                 "--overlap backward updates weights before the gradient norm is known, so it "

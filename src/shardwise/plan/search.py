@@ -33,6 +33,7 @@ class Plan(Fit):
 
 
 def choose_dtype(machine: Machine, request: Request) -> Dtype:
+    """Return the dtype to train in. Only the user chooses float16: some models overflow in it."""
     return request.dtype or (Dtype.BFLOAT16 if machine.fast_bfloat16 else Dtype.FLOAT32)
 
 

@@ -33,6 +33,7 @@ class Rates:
 _LARGE_GPU_BYTES = 64 << 30
 _LARGE_GPU = Rates(flops=440e12, link=29e9, device_memory=2e12)
 _SMALL_GPU = Rates(flops=100e12, link=15e9, device_memory=0.7e12)
+_GPU_WITHOUT_BFLOAT16 = Rates(flops=25e12, link=12e9, device_memory=0.25e12)  # a T4 in fp16
 _GPU_FLOAT32_SLOWDOWN = 8
 _CPU_THREAD_FLOPS = {"float32": 30e9, "native": 100e9, "emulated": 1.5e9}
 _CPU_INTERCONNECT = 2e9
@@ -59,9 +60,11 @@ class StepTime:
 
 
 def assumed_rates(machine: Machine, dtype: Dtype) -> Rates:
-    is_native = dtype is Dtype.BFLOAT16 and machine.fast_bfloat16
+    is_fast = {Dtype.BFLOAT16: machine.fast_bfloat16, Dtype.FLOAT16: machine.fast_float16}
+    is_native = is_fast.get(dtype, False)
     if machine.has_gpu:
         rates = _LARGE_GPU if machine.gpu_bytes >= _LARGE_GPU_BYTES else _SMALL_GPU
+        rates = rates if machine.fast_bfloat16 else _GPU_WITHOUT_BFLOAT16
         return rates if is_native else replace(rates, flops=rates.flops / _GPU_FLOAT32_SLOWDOWN)
     kind = "float32" if dtype is Dtype.FLOAT32 else "native" if is_native else "emulated"
     return Rates(_CPU_THREAD_FLOPS[kind] * machine.threads, _CPU_INTERCONNECT, Rates.host_memory)
