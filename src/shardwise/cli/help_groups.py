@@ -18,6 +18,7 @@ _GROUPS = {
         "gpu_memory",
         "host_memory",
         "gpus",
+        "gpu_bfloat16",
         "tflops",
         "link_speed",
         "disk_speed",
