@@ -219,6 +219,13 @@ def test_the_preference_is_learned_without_dropout(finetune, flags, dropout_mode
     assert outcome.summary["held_out_margin_after"] > 0.01
 
 
+def test_float16_gives_float32s_run_to_rounding(finetune, flags):
+    half, full = finetune(**flags, dtype="float16"), finetune(**flags)
+    assert logged(half, "loss_scale") == [2**16] * 4
+    for name in ("loss", "grad_norm", "held_out_loss"):
+        assert logged(half, name) == pytest.approx(logged(full, name), rel=1e-2)
+
+
 def test_evaluation_pairs_may_be_longer_than_all_training_pairs(finetune, flags, tmp_path):
     pair = {"prompt": "~" * 45, "chosen": " lamp oil", "rejected": " rope"}
     flags |= {"eval_data": write(tmp_path / "eval.jsonl", [pair]), "held_out": None}

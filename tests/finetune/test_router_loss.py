@@ -79,6 +79,16 @@ def test_loss_and_gradients_are_those_of_the_whole_batch(
     torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
 
 
+def test_float16_scales_it_with_the_rest_of_the_loss(finetune, experts, flags):
+    flags |= {"model": experts(), "seq_len": 40, "packing": "none", "max_grad_norm": 1}
+    plain = first_step(finetune(**flags))
+    flags |= {"router_aux_loss": 2, "micro_batch_size": 2}
+    half, full = first_step(finetune(**flags, dtype="float16")), first_step(finetune(**flags))
+    assert full["grad_norm"] > 1.1 * plain["grad_norm"]
+    for name in ("router_aux_loss", "grad_norm"):
+        assert half[name] == pytest.approx(full[name], rel=1e-2)
+
+
 @pytest.mark.usefixtures("each_device")
 def test_the_flag_overrides_the_config_and_is_kept_on_resuming(finetune, experts, flags):
     flags |= {"model": experts(router_aux_loss_coef=0.02), "batch_size": 2, "seq_len": 24}

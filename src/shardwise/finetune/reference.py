@@ -99,7 +99,8 @@ class Reference:
         computed = self._compute(model, self._datasets[name], indexes)
         if not np.isfinite(computed).all():
             raise RuntimeError(
-                f"the starting weights give a {name} answer a log-probability that is not finite"
+                f"the starting weights give a {name} answer a log-probability that is not finite. "
+                "In float16, the model's values may be out of range: pass another --dtype"
             )
         try:
             on_first_rank(lambda: _write(file, computed), OSError)
