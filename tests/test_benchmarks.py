@@ -30,7 +30,15 @@ from benchmarks.report import Column, Table
 from benchmarks.rows import training_step as training_rows
 from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.optimizer_step import ROWS, Row
-from benchmarks.suites import disk, low_rank, optimizer_step, perturbing, recompute, training_step
+from benchmarks.suites import (
+    disk,
+    experts,
+    low_rank,
+    optimizer_step,
+    perturbing,
+    recompute,
+    training_step,
+)
 
 TINY = ["--size", "tiny", "--steps", "2"]
 
@@ -350,3 +358,9 @@ def test_conversion_and_finetune(tmp_path):
     assert tables["finetune"]["rows"]["shardwise-finetune"]["share"] > 0
     small, large = (row["tokens"] for row in tables["data"]["rows"].values())
     assert large == pytest.approx(10 * small, rel=0.1)
+
+
+@pytest.mark.exhaustive
+def test_experts_are_loaded_and_exported_within_one_layers_memory():
+    (row,) = next(experts.run(Options("small", rows=("*-64-*",)))).rows.values()
+    assert max(row["load_extra_bytes"], row["export_extra_bytes"]) < row["layer_bytes"]
