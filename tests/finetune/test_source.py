@@ -112,10 +112,26 @@ def test_data_in_the_models_folder_is_not_published(finetune, source, documents)
     assert not (run.out / data.name).exists()
 
 
-@pytest.mark.parametrize(("stage", "dtype"), [(0, torch.float32), (3, torch.bfloat16)])
-def test_a_weight_that_transformers_keeps_in_fp32_is_kept_or_named(finetune, source, stage, dtype):
-    tiny_model("deepseek_v3", vocab_size=300).save_pretrained(source)
-    run = finetune(model=source, steps=1, dtype="bfloat16", stage=stage)
-    assert run.weights["model.layers.1.mlp.gate.weight"].dtype == dtype
-    shown = " ".join((run.stdout + run.stderr).split())
-    assert ("keeps model.layers.1.mlp.gate.weight in float32" in shown) == (stage == 3)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"stage": 2},
+        {"params": "cpu", "micro_batch_size": 2, "forward_batch_size": 4, "overlap": "forward"},
+    ],
+)
+def test_an_fp32_router_trains_in_fp32_at_every_stage(finetune, source, each_device, flags):
+    model, name = tiny_model("deepseek_v3", vocab_size=300), "model.layers.1.mlp.gate.weight"
+    model.save_pretrained(source)
+    usual = {"model": source, "steps": 1, "dtype": "bfloat16", "lr": 1e-6, "weight_decay": 0}
+    plain, sharded = finetune(**usual), finetune(**usual, **flags)
+    start = model.get_parameter(name).detach()
+    steps = [run.weights[name] - start for run in (plain, sharded)]
+    assert 0.5e-6 < steps[1].abs().max() < 2e-6  # which bf16 could not hold
+    assert (steps[0].sign() == steps[1].sign()).float().mean() > 0.9
+
+
+def test_an_fp32_weight_that_is_too_large_to_keep_is_named(finetune, source, monkeypatch):
+    monkeypatch.setattr(type(tiny_model("qwen3_moe")), "_keep_in_fp32_modules_strict", ["lm_head"])
+    run = finetune(model=source, steps=1, dtype="bfloat16", stage=3)
+    assert run.weights["lm_head.weight"].dtype == torch.bfloat16
+    assert "keeps lm_head.weight in float32" in " ".join((run.stdout + run.stderr).split())

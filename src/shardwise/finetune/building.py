@@ -18,7 +18,9 @@ from shardwise.finetune.progress import Reporter
 from shardwise.formats.errors import some
 from shardwise.formats.opening import open_checkpoint
 from shardwise.optim.base import Optimizer
+from shardwise.parallel.fsdp import kept_whole
 from shardwise.parallel.ranks import together
+from shardwise.parallel.structure import choose_blocks
 from shardwise.plan.freezing import freeze
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Dtype, Overlap, Tier
@@ -92,38 +94,39 @@ def _stream_weights(config: RunConfig, folder: Path, reporter: Reporter) -> nn.M
     meta_model = _prepare(config, config.pretrained.meta_model(config.dtype))
     config.pretrained.load_generation_config(meta_model)
     load = partial(load_contents, partial(open_checkpoint, folder), ignore_unexpected=True)
-    is_sharded = config.placement.stage in (2, 3)
-    # FSDP2 needs a block's trained parameters to have one dtype.
-    rounded = _keep_in_fp32(meta_model, config.dtype, also_trained=not is_sharded)
-    if not is_sharded:
+    _keep_in_fp32(meta_model, config.dtype)
+    if config.placement.stage not in (2, 3):
         _allocate_parameters(meta_model, config.machine.device)
         load(meta_model, None)
         return _shard_or_move(config, meta_model)
+    rounded = _round_for_sharding(meta_model, config.dtype)
     model = _shard_or_move(config, meta_model)
     load(model, None)
     if rounded:
         reporter.note(
             "warning",
-            f"transformers keeps {some(rounded)} in float32, but stages 2 and 3 train a block in "
-            f"one dtype, so they are rounded to {config.dtype}. To keep them in float32, freeze "
-            "them, or use --dtype float32 or a lower --stage",
+            f"transformers keeps {some(rounded)} in float32, but at stages 2 and 3 weights of "
+            f"that size are rounded to {config.dtype}. To keep them in float32, freeze them, or "
+            "use --dtype float32 or a lower --stage",
         )
     return model
 
 
-def _keep_in_fp32(meta_model: PreTrainedModel, dtype: Dtype, *, also_trained: bool) -> list[str]:
-    """Widen the tensors that `from_pretrained` keeps in fp32, and name those that stay narrow."""
-    narrow = getattr(torch, dtype)
-    patterns = meta_model._get_dtype_plan(narrow)
-    rounded = []
+def _keep_in_fp32(meta_model: PreTrainedModel, dtype: Dtype) -> None:
+    """Widen the tensors that `from_pretrained` keeps in fp32, such as a router's."""
+    patterns = meta_model._get_dtype_plan(getattr(torch, dtype))
     for name, tensor in (*meta_model.named_buffers(), *meta_model.named_parameters()):
         is_kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
-        if not (tensor.is_floating_point() and (is_kept or tensor.dtype != narrow)):
-            continue
-        if also_trained or not tensor.requires_grad or narrow == torch.float32:
-            tensor.data = tensor.data.float() if is_kept else tensor.data
-        else:
-            tensor.data = tensor.data.to(narrow)
+        if is_kept and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+
+
+def _round_for_sharding(meta_model: nn.Module, dtype: Dtype) -> list[str]:
+    """Give `dtype` to the trained weights that FSDP2 would shard in another, and name them."""
+    whole, rounded = kept_whole(meta_model, choose_blocks(meta_model, None)), []
+    for name, param in meta_model.named_parameters():
+        if param.requires_grad and param.dtype != getattr(torch, dtype) and param not in whole:
+            param.data = param.data.to(getattr(torch, dtype))
             rounded.append(name)
     return rounded
 

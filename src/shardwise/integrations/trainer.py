@@ -29,6 +29,7 @@ from shardwise.parallel.internals.fsdp import (
 )
 from shardwise.parallel.layout import is_dtensor
 from shardwise.parallel.recovery import guard_passes
+from shardwise.parallel.state import parallel_state
 from shardwise.streaming.loss import has_tiled_loss, needing_no_logits
 
 Inputs = dict[str, Any]
@@ -217,7 +218,8 @@ class TrainerMixin(CheckpointMethods):
         reshard(self.model)
         for name, param in self.model.named_parameters():
             is_whole = param.ndim and param.numel() and not is_dtensor(param)
-            if is_whole and param.requires_grad and self.args.world_size > 1:
+            is_added = is_whole and name not in parallel_state(self.model).kept_whole
+            if is_added and param.requires_grad and self.args.world_size > 1:
                 raise ValueError(
                     f"{name} was added after shard(), as by peft_config=, so the ranks would not "
                     "average its gradient; add adapters and heads before shard(), or give the "

@@ -1,7 +1,7 @@
 """ZeRO stages 2 and 3, on FSDP2."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,9 @@ from shardwise.parallel.state import parallel_state
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+# The share of a 16-bit block's values that every rank may hold whole, because they are in fp32.
+_MOST_IN_FP32 = 0.1
 
 
 def apply_fsdp(
@@ -47,7 +50,7 @@ def apply_fsdp(
         fully_shard,
     )
 
-    ignored = {param for param in model.parameters() if not can_be_sharded(param)}
+    ignored = kept_whole(model, blocks)
     options: dict[str, Any] = {
         "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
@@ -83,8 +86,9 @@ def apply_fsdp(
     units, names = units_of(model), {module: name for name, module in model.named_modules()}
     lockstep = Lockstep(mesh, units, [names[unit.module] or "the root module" for unit in units])
     model.register_forward_hook(lockstep.after_forward)
-    if any(param.ndim == 0 for param in ignored):
-        _average_scalars(model, mesh, lockstep)
+    if places := [name for name, p in model.named_parameters() if p in ignored and p.numel()]:
+        _average_whole(model, places, mesh, lockstep)
+        parallel_state(model).kept_whole = places
     if embedding_and_head:
         GatherOnUse(model, embedding_and_head, lockstep)
     for module in embedding_and_head:
@@ -98,11 +102,34 @@ def apply_fsdp(
     guard_passes(model)
 
 
-def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-    """Raise if a block mixes dtypes, since FSDP2 reduces a block's gradients in one buffer."""
+def kept_whole(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
+    """The parameters that FSDP2 must ignore, and that every rank keeps on its device.
+
+    Besides those without rows, they are the few fp32 weights of a 16-bit block, such as a router's.
+    """
+    whole = {param for param in model.parameters() if not can_be_sharded(param)}
+    for own in _parameters_by_block(model, blocks):
+        trained = [param for param in own.values() if param.requires_grad]
+        wide = [param for param in trained if param.dtype == torch.float32]
+        most = _MOST_IN_FP32 * sum(param.numel() for param in own.values())
+        if len(wide) < len(trained) and sum(param.numel() for param in wide) <= most:
+            whole.update(wide)
+    return whole
+
+
+def _parameters_by_block(
+    model: nn.Module, blocks: Sequence[nn.Module]
+) -> Iterator[dict[str, nn.Parameter]]:
     names = {id(param): name for name, param in model.named_parameters() if can_be_sharded(param)}
     for module in (*_inner_first(model, self_contained(model, blocks)), model):
-        own = {names.pop(id(p)): p for p in module.parameters() if id(p) in names}
+        yield {names.pop(id(p)): p for p in module.parameters() if id(p) in names}
+
+
+def check_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """Raise if a block mixes dtypes, since FSDP2 reduces a block's gradients in one buffer."""
+    whole = kept_whole(model, blocks)
+    for params in _parameters_by_block(model, blocks):
+        own = {name: param for name, param in params.items() if param not in whole}
         examples = {param.dtype: name for name, param in own.items() if param.requires_grad}
         if len(examples) > 1:
             mixed = " and ".join(f"{name} is {dtype}" for dtype, name in examples.items())
@@ -135,19 +162,20 @@ def _reshard_around_lone_calls(model: nn.Module, module: nn.Module, offload: Par
     module.register_forward_hook(after, always_call=True)
 
 
-def _average_scalars(model: nn.Module, mesh: "DeviceMesh", lockstep: Lockstep) -> None:
-    """Hook the 0-dim parameters, which FSDP2 ignores, to average their gradients over `mesh`."""
-    places = {id(p): name for name, p in model.named_parameters() if p.ndim == 0}.values()
+def _average_whole(
+    model: nn.Module, places: Sequence[str], mesh: "DeviceMesh", lockstep: Lockstep
+) -> None:
+    """Hook the parameters at `places`, which FSDP2 ignores, to average their gradients."""
     handles: list[RemovableHandle] = []
 
-    # Register the hooks at every forward, since a scalar loses them when it is materialized.
+    # Register the hooks at every forward, since a parameter loses them when it is materialized.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def hook_again(*_: object) -> None:
         while handles:
             handles.pop().remove()
         for (owner, name), action in zip(owners, actions, strict=True):
-            if (scalar := getattr(owner, name)).requires_grad:
-                handles.append(scalar.register_hook(partial(_average, mesh, lockstep, action)))
+            if (param := getattr(owner, name)).requires_grad:
+                handles.append(param.register_hook(partial(_average, mesh, lockstep, action)))
 
     owners = [(model.get_submodule(p.rpartition(".")[0]), p.rpartition(".")[2]) for p in places]
     actions = [lockstep.add_action(f"average the gradient of {place}") for place in places]
@@ -191,7 +219,7 @@ def _copy_from_first_rank(tensor: Tensor, mesh: "DeviceMesh", device: torch.devi
 
 def _average(mesh: "DeviceMesh", lockstep: Lockstep, action: int, grad: Tensor) -> Tensor:
     lockstep.agree(action)
-    grad = grad / mesh.size()
+    grad = (grad / mesh.size()).contiguous()
     for group in mesh.get_all_groups():
         dist.all_reduce(grad, group=group)
     return grad

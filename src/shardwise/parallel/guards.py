@@ -200,7 +200,7 @@ class _FsdpGuard(_Hook):
     def __init__(self, model: nn.Module, mesh: "DeviceMesh", device: torch.device) -> None:
         self._has_peers, self._device = mesh.size() > 1, device
         self._shard_ids = set(map(id, sharded_parameters(model)))
-        # FSDP2 ignores scalars. `apply_fsdp` averages whatever is in their places.
+        # FSDP2 ignores scalars and `kept_whole`'s others. Whatever is in their places is averaged.
         names = [n.rpartition(".") for n, p in model.named_parameters() if not is_dtensor(p)]
         self._scalars = [
             (parameters_by_name(model.get_submodule(path)), key) for path, _, key in names

@@ -19,6 +19,8 @@ class ParallelState:
     blocks: list[ref[nn.Module]] | None = None
     #: Of a model at stage 2 or 3: the keywords of `shard` that say where its shards are.
     shard_keywords: dict[str, Any] = field(default_factory=dict)
+    #: Of a model at stage 2 or 3: the names of the parameters that `shard` left whole.
+    kept_whole: list[str] = field(default_factory=list)
     #: Of an embedding or a head that `shard` gathers on its own: when a forward needs it.
     runs: Literal["before blocks", "after blocks"] | None = None
     #: Of a model: the DDP wrapper that a framework has put around it.
