@@ -28,6 +28,7 @@ MODELS = {
     "mixtral": {"num_local_experts": 11},
     "qwen3_moe": {"num_experts": 11, "tie_word_embeddings": True},
     "gpt_neox": {},
+    "nemotron_h": {"mamba_num_heads": 2, "n_groups": 1},  # Its config has an infinity.
 }
 
 

@@ -67,7 +67,9 @@ def meta_model(config_file: Path, weight_count: int) -> Any:
         import torch
         import transformers
 
-        saved = _without_code(read_json(config_file), weight_count)
+        # JSON has no infinity, so transformers writes one as an object.
+        decoded = transformers.PreTrainedConfig._decode_special_floats(read_json(config_file))
+        saved = _without_code(decoded, weight_count)
         kind = getattr(transformers, saved["architectures"][0])
         if not issubclass(kind, transformers.PreTrainedModel):
             return None
