@@ -144,6 +144,19 @@ def test_a_transpose_that_depends_on_the_shape_is_undone(tmp_path, monkeypatch):
     assert_same_files(tmp_path / "out", source)
 
 
+def test_a_weight_that_save_pretrained_leaves_out_keeps_its_value(tmp_path):
+    model = tiny_model("llama")
+    model._keys_to_ignore_on_save = {"model.norm.weight"}
+    model.save_pretrained(tmp_path)
+    assert "model.norm.weight" not in load_file(tmp_path / FILE)
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    model.lm_head.weight.data.zero_()
+    sw.load(tmp_path, model)
+    assert_identical(dict(model.state_dict()), expected)
+    with pytest.raises(sw.CheckpointError, match=r"lacks model\.norm\.weight"):
+        sw.load(tmp_path, skeleton(tmp_path))
+
+
 def test_a_model_without_conversions_converts_without_torch(tmp_path):
     sw.save(tmp_path / "saved", publish(tmp_path / "source", "llama"))
     code = (

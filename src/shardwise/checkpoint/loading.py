@@ -85,7 +85,7 @@ def load_contents(
             contents = matching.without_unexpected(contents, weights)
         if base is not None:
             _require_optimizer(contents)
-        matching.check_model(contents, weights, matching.base_weights(model))
+        matching.check_model(contents, weights, matching.optional_weights(model))
         return contents, transforms
 
     contents, transforms = together(open_and_verify, CheckpointError)

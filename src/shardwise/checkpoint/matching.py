@@ -73,12 +73,18 @@ def without_unexpected(contents: Contents, live: LiveState) -> Contents:
     return replace(contents, model={n: w for n, w in contents.model.items() if n in own})
 
 
-def base_weights(model: nn.Module) -> set[str]:
-    """The names of a PEFT model's frozen weights and buffers, which a checkpoint may omit."""
-    if not is_peft(model):
+def optional_weights(model: nn.Module) -> set[str]:
+    """The names of the weights and buffers that have values, and that a checkpoint may omit.
+
+    They are a PEFT model's frozen ones, and those that `save_pretrained` leaves out.
+    """
+    unsaved, has_adapter = getattr(unwrap(model), "_keys_to_ignore_on_save", None), is_peft(model)
+    if not (unsaved or has_adapter):
         return set()
     tensors = (*model.named_parameters(), *model.named_buffers())
-    return {plain_name(model, n) for n, t in tensors if not (t.requires_grad or t.is_meta)}
+    named = {plain_name(model, name): t for name, t in tensors if not t.is_meta}
+    frozen = {name for name, t in named.items() if has_adapter and not t.requires_grad}
+    return frozen | (named.keys() & set(unsaved or ()))
 
 
 def check_model(contents: Contents, live: LiveState, optional: Collection[str]) -> None:
