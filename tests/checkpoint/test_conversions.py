@@ -77,8 +77,11 @@ def load_and_export(folder, keywords):
     return sw.full_state_dict(model).get("model")
 
 
-@pytest.mark.parametrize("keywords", [{"stage": 2}, {"stage": 3, "params": "cpu"}])
-def test_experts_stream_into_shards_and_back(ranks, tmp_path, keywords):
+@pytest.mark.parametrize(
+    ("stage", "params"), [(2, "device"), (3, "device"), (3, "cpu"), (3, "disk")]
+)
+def test_experts_stream_into_shards_and_back(ranks, tmp_path, stage, params):
+    keywords = {"stage": stage, "params": params, "path": tmp_path if params == "disk" else None}
     expected = publish(tmp_path / "source", "mixtral")
     assert_identical(ranks(2, load_and_export, tmp_path, keywords)[0], dict(expected.state_dict()))
     assert_same_files(tmp_path / "out", tmp_path / "source")

@@ -42,7 +42,7 @@ def shapes(weights):
     return {key: value.shape for key, value in weights.items()}
 
 
-@pytest.mark.parametrize("flags", [{}, {"params": "cpu"}])
+@pytest.mark.parametrize("flags", [{}, {"stage": 0}, {"stage": 1}, {"params": "cpu"}], ids=str)
 def test_the_output_and_a_converted_checkpoint_are_the_source_trained(
     finetune, source, tmp_path, flags
 ):
