@@ -9,7 +9,7 @@ from shardwise.formats.arrays.dtypes import Dtype
 from shardwise.formats.contents import Contents
 from shardwise.formats.errors import CheckpointError
 from shardwise.formats.huggingface import adapters
-from shardwise.formats.huggingface.pretrained_models import may_convert, meta_model
+from shardwise.formats.huggingface.pretrained_models import may_convert, meta_model, with_dtype
 from shardwise.formats.huggingface.safetensors_writer import CONFIG, file_parts, model_files
 from shardwise.formats.huggingface.source_layout import SourceLayout
 from shardwise.formats.io.json_files import read_json
@@ -47,8 +47,7 @@ def write_hf(
             arrays = _as_saved_by_transformers(arrays, file, contents.format, notes)
     files = model_files(folder, arrays)
     if config is not None and dtype is not None:
-        config.pop("torch_dtype", None)
-        files[folder / CONFIG] = [json.dumps(config | {"dtype": dtype.name}, indent=2).encode()]
+        files[folder / CONFIG] = [json.dumps(with_dtype(config, dtype.name), indent=2).encode()]
     write_files(files, progress)
     return notes
 

@@ -11,6 +11,7 @@ from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.io.json_files import read_json
 
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_\w*layers?")
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # Before 4.56, transformers reads only the second.
 
 
 class Stored(NamedTuple):
@@ -59,6 +60,17 @@ def may_convert(config: dict[str, Any]) -> bool:
     kind = re.escape(str(config["model_type"]))
     mention = f'"({kind}"|{re.escape(family)}(For|LMHead|Model|Text))'
     return re.search(mention, mappings.read_text(encoding="utf-8")) is not None
+
+
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Set the dtype in a config and in its submodels' configs, under the keys that they use."""
+
+    def replaced(section: dict[str, Any]) -> dict[str, Any]:
+        parts = {k: v for k, v in section.items() if k.endswith("_config") and isinstance(v, dict)}
+        own = {key: dtype for key in _DTYPE_KEYS if section.get(key)}
+        return section | own | {key: replaced(part) for key, part in parts.items()}
+
+    return replaced(config) | ({} if any(map(config.get, _DTYPE_KEYS)) else {"dtype": dtype})
 
 
 def meta_model(config_file: Path, weight_count: int) -> Any:
