@@ -35,6 +35,7 @@ _COMPLETION_MARKERS = ("config.json", SUMMARY_NAME)
 _MODEL_FILES = (
     *WEIGHT_FILES,
     "generation_config.json",
+    "tokenizer_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "added_tokens.json",

@@ -1,6 +1,5 @@
 """The files of `--model`: the starting weights, and all that the output takes over from them."""
 
-import json
 import os
 import shutil
 from collections.abc import Collection
@@ -10,41 +9,22 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import utils
-from transformers.utils.hub import cached_file
 
 from shardwise.checkpoint.exporting import export_weights, require_flushed, write_configs
 from shardwise.checkpoint.live import LiveTensor, live_state
 from shardwise.checkpoint.plan import RECORD_BYTES
 from shardwise.checkpoint.tensors import bytes_of, read_box, torch_dtype
 from shardwise.finetune.checkpoints import SOURCE_DRAFT, remove_source_folder
-from shardwise.finetune.output import SUMMARY_NAME
 from shardwise.finetune.pretrained import Pretrained
+from shardwise.finetune.side_files import SideFiles
 from shardwise.formats.arrays.arrays import Array
-from shardwise.formats.contents import Contents
 from shardwise.formats.errors import CheckpointError
 from shardwise.formats.huggingface import conversions, folders
 from shardwise.formats.huggingface.source_layout import SOURCE_FOLDER, SourceLayout
-from shardwise.formats.io.json_files import read_json
 from shardwise.formats.opening import open_checkpoint
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, together
 from shardwise.parallel.structure import plain_name, unwrap
 from shardwise.storage.filesystem import sync_files
-
-_LEGACY_TEMPLATE = "chat_template.json"
-# The side files that are asked of the Hub. Those of a local folder are found by listing it.
-_ON_THE_HUB = (
-    utils.IMAGE_PROCESSOR_NAME,
-    utils.PROCESSOR_NAME,
-    utils.VIDEO_PROCESSOR_NAME,
-    _LEGACY_TEMPLATE,
-    "LICENSE",
-    "LICENSE.txt",
-    "NOTICE",
-)
-_LICENCES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
-# Templates are the tokenizer's to write, and the rest describes another run.
-_NOT_CARRIED = ("*.jinja", "adapter_*", "*_results.json", SUMMARY_NAME, f"{SOURCE_FOLDER}/*")
 
 
 class Source:
@@ -55,12 +35,12 @@ class Source:
 
     def __init__(self, pretrained: Pretrained, model: nn.Module, data: Collection[Path]) -> None:
         """Read the headers of the weights' files. Files among `data` are never carried over."""
-        self._model, self._tokenizer = model, pretrained.tokenizer
-        folder = together(lambda: _fetch_side_files(pretrained), ValueError)
+        self._model = model
+        self._side_files = together(lambda: SideFiles(pretrained, data), ValueError)
+        folder = self._side_files.folder
         self._files = together(lambda: _weight_files(folder, model), CheckpointError)
         self._saved = together(lambda: _read(self._files), CheckpointError)
         self._stamps = _stamps(self._files)
-        self._side_files = _side_files(folder, data)
         live = live_state(model, None)
         names = [*live.model_names, *live.ties]
         self._found = conversions.from_files(unwrap(model), self._saved, names)
@@ -81,7 +61,7 @@ class Source:
         is_intact = self._is_intact()
         layout = self._layout(is_intact)
         export_weights(folder, self._model, layout if is_intact else replace(layout, untrained={}))
-        on_first_rank(lambda: self._write_side_files(folder), OSError)
+        on_first_rank(lambda: self._side_files.write(folder), OSError)
         if layout.untrained and not is_intact:
             raise self._lost(layout)
 
@@ -99,7 +79,7 @@ class Source:
                 raise self._lost(layout)
             layout.write(draft)
             write_configs(unwrap(self._model), draft)
-            self._write_side_files(draft)
+            self._side_files.write(draft)
         sync_files(draft)
         draft.rename(folder)
         self._last_written = folder, set(layout.untrained)
@@ -156,29 +136,6 @@ class Source:
 
         return set.intersection(*on_every_rank(compare, CheckpointError))
 
-    def _write_side_files(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
-        for name, file in self._side_files.items():
-            if not (folder / name).exists():
-                shutil.copyfile(file, folder / name)
-        # A processor prefers this file, so it must have the template that was trained on.
-        legacy, template = folder / _LEGACY_TEMPLATE, self._tokenizer.chat_template
-        is_carried = legacy.exists() and isinstance(template, str)
-        if is_carried and read_json(legacy).get("chat_template") != template:
-            legacy.write_text(json.dumps({"chat_template": template}))
-
-
-def _fetch_side_files(pretrained: Pretrained) -> Path:
-    """Return the model's folder, after downloading the side files of a model on the Hub."""
-    for name in (*_ON_THE_HUB, *pretrained.tokenizer.vocab_files_names.values()):
-        cached_file(
-            pretrained.name,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    return Path(cached_file(pretrained.name, utils.CONFIG_NAME) or pretrained.name).parent
-
 
 def _weight_files(folder: Path, model: nn.Module) -> list[Path]:
     named = getattr(unwrap(model).config, "transformers_weights", None)
@@ -193,16 +150,6 @@ def _stamps(files: list[Path]) -> list[tuple[int, int]] | None:
     with suppress(OSError):
         return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
     return None
-
-
-def _side_files(folder: Path, data: Collection[Path]) -> dict[str, Path]:
-    folders.add_side_files(contents := Contents(folder, "hf"), folder, _LICENCES)
-    private = {path.resolve() for path in data}
-    return {
-        name: file
-        for name, file in folders.without_training_state(contents.side_files).items()
-        if not any(map(Path(name).match, _NOT_CARRIED)) and file.resolve() not in private
-    }
 
 
 def _is_cast_of(tensor: LiveTensor, saved: Array) -> bool:
