@@ -69,6 +69,10 @@ def finetune(
         int | None,
         automatic("Keep only this many of the newest checkpoints.", "all; of timed ones, 1"),
     ] = None,
+    keep_best: Annotated[
+        bool,
+        typer.Option(help="Write the model with the lowest held-out loss, instead of the last."),
+    ] = Options.keep_best,
     resume: Annotated[
         bool,
         typer.Option(
@@ -135,7 +139,8 @@ def finetune(
     eval_every: Annotated[
         int | None,
         automatic(
-            "Compute the held-out loss every this many steps.", "only before and after training"
+            "Compute the held-out loss every this many steps.",
+            "only before and after training; with --keep-best, a tenth of the steps",
         ),
     ] = None,
     charts: Annotated[

@@ -69,6 +69,7 @@ _GROUPS = {
     "Checkpoints": (
         "save_every",
         "keep",
+        "keep_best",
         "resume",
         "resume_from",
     ),

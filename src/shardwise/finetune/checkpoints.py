@@ -30,6 +30,11 @@ def checkpoint_path(out: Path, step: int) -> Path:
     return out / FOLDER_NAME / f"step-{step}"
 
 
+def best_path(out: Path) -> Path:
+    """Return the folder of the weights that `--keep-best` keeps, which pruning never deletes."""
+    return out / FOLDER_NAME / "best"
+
+
 def find_resume_checkpoint(options: Options) -> Path | None:
     """Return the checkpoint to resume from, or None for a new run.
 

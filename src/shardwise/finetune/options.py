@@ -81,6 +81,7 @@ class Options(Request):
 
     save_every: int | None = None
     keep: int | None = None
+    keep_best: bool = False
     resume: bool = False
     resume_from: Path | None = None
 

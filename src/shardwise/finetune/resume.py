@@ -41,6 +41,7 @@ _READ_DIFFERENTLY = (
 _BEFORE_THE_FLAG: Hyperparameters = {
     "--lr-schedule": "the default",
     "--eval-data": "none",
+    "--keep-best": "off",
     "--objective": "sft",
     ROUTER_AUX_LOSS: 0.0,
     "--freeze": "none",
@@ -64,6 +65,9 @@ class History:
     held_out_loss_before: float | None = None
     sample_before: str | None = None
     first_step: int = 0  # the step of another program's checkpoint, if the run started from one
+    evaluated_step: int = 0  # the last step whose held-out loss was computed
+    best_step: int | None = None
+    best_held_out_loss: float | None = None
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the run's ID in each tracker
 
     @property
@@ -99,6 +103,7 @@ def hyperparameters_of(
         "--warmup-steps": schedule.warmup_steps,
         "--lr": schedule.peak_lr,
         "--lr-schedule": str(schedule.name or "the default"),
+        "--keep-best": "on" if options.keep_best else "off",
         "--weight-decay": options.weight_decay,
         "--max-grad-norm": options.max_grad_norm,
         _PRECISION: precision.value,

@@ -13,6 +13,14 @@ import torch
 import shardwise as sw
 from shardwise.errors import explain
 from shardwise.finetune.advice import advice
+from shardwise.finetune.best import (
+    BestModel,
+    Evaluation,
+    check_best,
+    delete_other_runs_best,
+    delete_unneeded_best,
+    evaluation_interval,
+)
 from shardwise.finetune.checkpoints import checkpoint_path, mark_as_timed, prune_checkpoints
 from shardwise.finetune.config import RunConfig, resolve_config, resolve_corpus
 from shardwise.finetune.data.corpus import require_a_batch, source_of
@@ -33,6 +41,7 @@ from shardwise.finetune.source import Source
 from shardwise.finetune.summary import describe, describe_data, summarize
 from shardwise.finetune.trackers.reporting import Trackers, require_trackers, tracking
 from shardwise.formats.errors import some
+from shardwise.formats.huggingface.source_layout import SOURCE_FOLDER
 from shardwise.parallel.launch import join_processes, thread_share
 from shardwise.parallel.ranks import on_every_rank, on_first_rank
 from shardwise.plan.machine import peak_memory
@@ -58,11 +67,12 @@ def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
     charts, left_out = on_first_rank(lambda: choose_charts(options.charts), ImportError)
     if on_first_rank(lambda: recover_output(options.out), OSError):
         reporter.note("restored", f"the model that an interrupted run had written to {options.out}")
-        _delete_timed_checkpoints(options.out, reporter)
+        _delete_unneeded_checkpoints(options, reporter)
         if resumes_in_place(options):
             reporter.note("resuming", "that run had finished, so no step is taken")
             return
     config = resolve_config(options)
+    on_first_rank(lambda: check_best(config), ValueError)
     on_first_rank(lock.acquire, OSError)
     for topic, text in describe(config).items():
         reporter.note(topic, text)
@@ -84,11 +94,14 @@ def _fine_tune(options: Options, reporter: Reporter, lock: OutputLock) -> None:
         ) from error
 
 
-def _delete_timed_checkpoints(out: Path, reporter: Reporter) -> None:
+def _delete_unneeded_checkpoints(options: Options, reporter: Reporter) -> None:
     try:
-        on_first_rank(lambda: prune_checkpoints(out, None, 0), OSError)
+        on_first_rank(lambda: prune_checkpoints(options.out, None, 0), OSError)
+        if options.keep_best:
+            on_first_rank(lambda: delete_unneeded_best(options.out), OSError)
     except OSError as error:
-        reporter.note("warning", f"a timed checkpoint is left behind: {error}")
+        kind = "" if options.keep_best else "timed "
+        reporter.note("warning", f"a {kind}checkpoint is left behind: {error}")
 
 
 def _show_examples(options: Options, reporter: Reporter) -> None:
@@ -134,6 +147,7 @@ class _Run:
             reporter.note("weights", f"not loaded, and copied to the output: {some(unheld)}")
         self._trackers = trackers
         self._history = History()
+        self._best: BestModel | None = None
         self._request = StopRequest()
         self._checkpointed_step = 0
         self._timer = SaveTimer(config.sizes)
@@ -148,13 +162,14 @@ class _Run:
         with deferring_signals(self._reporter) as self._request:
             try:
                 self._train()
-                held_out = self._evaluate_again()
-                sample = self._sample("after")
+                last = self._evaluate() if self._config.corpus.held_out else None
             except Stopped as stop:
                 self._save_checkpoint()
                 self._say_how_to_resume(stop)
                 raise
-            self._write_model(held_out | {"sample_after": sample})
+            # No checkpoint may be saved from here on, as the weights may be an earlier step's.
+            held_out = self._choose_model(last) if last else {"held_out_loss_after": None}
+            self._write_model(held_out | {"sample_after": self._sample("after")})
 
     def _begin(self) -> None:
         config = self._config
@@ -179,6 +194,11 @@ class _Run:
         ):
             self._checkpointed_step = self._history.step
         on_first_rank(lambda: prune_checkpoints(config.options.out, None, None), OSError)
+        on_first_rank(lambda: delete_other_runs_best(config), OSError)
+        if config.options.keep_best:
+            self._best = BestModel(self._loop, history, self._reporter)
+        else:
+            history.best_step = history.best_held_out_loss = None
 
     def _open_metrics(self) -> None:
         self._metrics = Metrics(
@@ -190,17 +210,15 @@ class _Run:
     def _train(self) -> None:
         history, options = self._history, self._config.options
         started = time.perf_counter() - history.train_seconds
+        if self._best and history.evaluated_step < history.step:
+            self._evaluate_if_due()  # A signal may have cut it short.
         for report in self._loop.train(history.step):
             history.train_losses.append(report.loss)
             history.train_seconds = time.perf_counter() - started
             self._reporter.step(report)
             if self._metrics:
                 self._metrics.add_step(report)
-            is_due = options.eval_every and report.step % options.eval_every == 0
-            if is_due and report.step < report.steps and self._config.corpus.held_out:
-                self._reporter.note(
-                    "held-out", f"{_format_held_out(self._evaluate())} at step {report.step}"
-                )
+            self._evaluate_if_due()
             if options.save_every and report.step % options.save_every == 0:
                 self._save_checkpoint()
             is_time = options.save_every is None and self._timer.is_due(report.seconds_left)
@@ -212,22 +230,41 @@ class _Run:
         self._loop.optimizer.flush()
         self._loop.require_finite_weights()
 
-    def _evaluate_again(self) -> dict[str, Any]:
-        before = self._history.held_out_loss_before
-        if before is None:
-            return {"held_out_loss_after": None}
-        values = self._evaluate()
-        after, others = values["loss"], format_metrics(values, ", ")
-        verdict = "" if after < before else "; it did not fall, so try a lower --lr or more data"
-        self._reporter.note("held-out", f"loss {before:.4f} -> {after:.4f}{others}{verdict}")
-        return {f"held_out_{name}_after": value for name, value in values.items()}
+    def _evaluate_if_due(self) -> None:
+        config, step = self._config, self._history.step
+        interval = evaluation_interval(config)
+        is_due = interval and step % interval == 0 and step < config.schedule.steps
+        if is_due and config.corpus.held_out:
+            values = self._evaluate().values
+            is_best = self._history.best_step == step
+            text = f"{_format_held_out(values)} at step {step}{', the best so far' * is_best}"
+            self._reporter.note("held-out", text)
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self) -> Evaluation:
         values = self._loop.evaluate(after_batch=self._stop_if_asked)
         self._log_held_out(values)
-        return values
+        evaluation, best = Evaluation(self._history.step, values), self._best
+        is_saved = best and best.offer(evaluation)
+        if best and is_saved and on_first_rank(lambda: not (best.path / SOURCE_FOLDER).exists()):
+            self._add_source(best.path)
+        return evaluation
+
+    def _choose_model(self, last: Evaluation) -> dict[str, Any]:
+        """Load the best weights if they are wanted, and return the chosen model's results."""
+        chosen = self._best.restore(last) if self._best else last
+        if self._best:
+            text = f"step {chosen.step} is written; the last step's loss is {last.loss:.4f}"
+            self._reporter.note("best", text)
+        if (before := self._history.held_out_loss_before) is not None:
+            after, others = chosen.loss, format_metrics(chosen.values, ", ")
+            verdict = (
+                "" if after < before else "; it did not fall, so try a lower --lr or more data"
+            )
+            self._reporter.note("held-out", f"loss {before:.4f} -> {after:.4f}{others}{verdict}")
+        return {f"held_out_{name}_after": value for name, value in chosen.values.items()}
 
     def _log_held_out(self, values: dict[str, float]) -> None:
+        self._history.evaluated_step = self._history.step
         if self._metrics:
             named = {f"held_out_{name}": value for name, value in values.items()}
             self._metrics.add(self._history.step, named)
@@ -315,7 +352,7 @@ class _Run:
             self._source.export(folder)
             on_first_rank(lambda: self._plot(folder))
         self._reporter.note("saved", str(config.options.out))
-        _delete_timed_checkpoints(config.options.out, self._reporter)
+        _delete_unneeded_checkpoints(config.options, self._reporter)
 
     def _plot(self, folder: Path) -> None:
         try:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.finetune.checkpoints import timed_bytes
+from shardwise.finetune.checkpoints import best_path, timed_bytes
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import nearest_existing
 from shardwise.plan.footprint import Footprint
@@ -73,6 +73,9 @@ def require_disk_space(options: Options, sizes: Sizes, plan: Plan, steps_left: i
     if offloaded and _device_of(offloaded) == _device_of(out):
         room -= plan.memory.disk
     _require(out, "the model", sizes.model, room)
+    if options.keep_best and not best_path(out).exists():
+        _require(out, "the model and its copy for --keep-best", 2 * sizes.model, room)
+        room -= sizes.model
     remedy = "; free some, choose another --out, or pass --save-every 0 to risk a run without any"
     if options.save_every:
         _require(out, "the model and a checkpoint", sizes.model + sizes.checkpoint, room, remedy)
