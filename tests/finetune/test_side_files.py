@@ -85,3 +85,11 @@ def test_a_tokenizer_that_is_linked_from_elsewhere_is_written(finetune, source, 
     run = finetune(model=source, steps=1)
     assert run.status == 0, run.stderr
     assert len(AutoTokenizer.from_pretrained(run.out)) == 300
+
+
+def test_the_config_does_not_name_the_sources_weight_file(finetune, source):
+    (source / "model.safetensors").rename(source / "ema.safetensors")
+    edit(source / "config.json", transformers_weights="ema.safetensors")
+    run = finetune(model=source, steps=1)
+    model = AutoModelForCausalLM.from_pretrained(run.out, trust_remote_code=False)
+    assert model.model.norm.weight.equal(run.weights["model.norm.weight"])

@@ -131,6 +131,7 @@ def _list(folder: Path, patterns: Collection[str], data: Collection[Path]) -> di
 def _restore_config(file: Path, original: bytes) -> None:
     saved = json.loads(original)
     edited = with_dtype(saved, read_json(file)["dtype"])
+    edited.pop("transformers_weights", None)  # The output's weight files have the usual names.
     file.write_bytes(original if edited == saved else _encode(edited))
 
 
