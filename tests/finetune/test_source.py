@@ -73,6 +73,19 @@ def test_the_output_and_a_converted_checkpoint_are_the_source_trained(
         assert {name: (folder / name).read_text() for name in SIDE_FILES} == SIDE_FILES
 
 
+@pytest.mark.parametrize("architectures", [["MixtralModel"], ["OwnMixtralForCausalLM"], None])
+def test_a_base_model_keeps_its_names_whatever_class_its_config_names(
+    finetune, source, tmp_path, architectures
+):
+    tiny_model("mixtral", vocab_size=300, tie_word_embeddings=True).model.save_pretrained(source)
+    config = json.loads((source / "config.json").read_text()) | {"architectures": architectures}
+    (source / "config.json").write_text(json.dumps(config))
+    run = finetune(model=source, steps=1, save_every=1)
+    assert shapes(run.weights) == shapes(read(source))
+    sw.checkpoint.convert(run.out / "checkpoints", tmp_path / "hf", "hf")
+    assert_identical(read(tmp_path / "hf"), read(run.out))
+
+
 def test_frozen_weights_keep_their_own_dtype(finetune, source, tmp_path, monkeypatch):
     prepare = building._prepare
 

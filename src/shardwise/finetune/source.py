@@ -20,6 +20,7 @@ from shardwise.finetune.side_files import SideFiles
 from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.errors import CheckpointError
 from shardwise.formats.huggingface import conversions, folders
+from shardwise.formats.huggingface.pretrained_models import own_class
 from shardwise.formats.huggingface.source_layout import SOURCE_FOLDER, SourceLayout
 from shardwise.formats.opening import open_checkpoint
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, together
@@ -115,7 +116,7 @@ class Source:
         }
         written = renamed.keys() | rearranged.keys()
         untrained = {key: array for key, array in self._saved.items() if key not in written}
-        return SourceLayout(renamed, rearranged, untrained)
+        return SourceLayout(own_class(unwrap(self._model)).__name__, renamed, rearranged, untrained)
 
     def _rounded_but_unchanged(self) -> set[str]:
         """The frozen weights and buffers that are still those of the files, in another dtype."""

@@ -56,7 +56,9 @@ def _as_in_source(
     arrays: dict[str, Array], layout: SourceLayout, config: Path | None
 ) -> dict[str, Array]:
     model: Any = None
-    if layout.rearranged and not (model := config and meta_model(config, len(arrays))):
+    if layout.rearranged and config:
+        model = meta_model(config, len(arrays), layout.class_name)
+    if layout.rearranged and model is None:
         raise CheckpointError(
             f"writing {min(layout.rearranged)} needs transformers, which is not installed or "
             f"cannot build the model from {config or CONFIG}"

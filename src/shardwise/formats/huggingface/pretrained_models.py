@@ -73,8 +73,11 @@ def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return replaced(config) | ({} if any(map(config.get, _DTYPE_KEYS)) else {"dtype": dtype})
 
 
-def meta_model(config_file: Path, weight_count: int) -> Any:
-    """Build the model on the meta device, or return None if that fails."""
+def meta_model(config_file: Path, weight_count: int, class_name: str | None = None) -> Any:
+    """Build the model on the meta device, or return None if that fails.
+
+    Its class is the one that the config names, unless `class_name` is given.
+    """
     try:
         import torch
         import transformers
@@ -82,11 +85,13 @@ def meta_model(config_file: Path, weight_count: int) -> Any:
         # JSON has no infinity, so transformers writes one as an object.
         decoded = transformers.PreTrainedConfig._decode_special_floats(read_json(config_file))
         saved = _without_code(decoded, weight_count)
-        kind = getattr(transformers, saved["architectures"][0])
+        kind = getattr(transformers, class_name or saved["architectures"][0])
         if not issubclass(kind, transformers.PreTrainedModel):
             return None
+        config = transformers.AutoConfig.for_model(**saved)
+        is_text_part = type(config.get_text_config()) is kind.config_class
         with torch.device("meta"):
-            return kind(transformers.AutoConfig.for_model(**saved))
+            return kind(config.get_text_config() if is_text_part else config)
     except Exception:  # Each caller says what cannot be done without the model.
         return None
 

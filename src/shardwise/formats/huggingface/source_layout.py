@@ -28,6 +28,7 @@ UNTRAINED = "untrained.safetensors"
 class SourceLayout:
     """The tensors in a model's files, by their keys there, and where their values now come from."""
 
+    class_name: str  # of the model that was trained, which the config may not name
     renamed: dict[str, str]  # the name in memory of each key that needs no other conversion
     rearranged: dict[str, tuple[int, ...]]  # the shape of each key that does
     untrained: dict[str, Array]  # what is carried over as it is
@@ -43,11 +44,16 @@ class SourceLayout:
             saved = {key: zeros(shape, FLOAT32) for key, shape in self.rearranged.items()}
             found = conversions.from_files(model, saved, weights)
             own = {name: weights[name] for _, names in found.rearranged for name in names}
-            stored |= conversions.to_files(model, own, found.transforms)
+            prefix = f"{model.base_model_prefix}."
+            for key, value in conversions.to_files(model, own, found.transforms).items():
+                # The files of a base model lack the prefix that loading has added.
+                bare = key.removeprefix(prefix)
+                stored[bare if key not in saved and bare in saved else key] = value
         return stored | {key: Stored(array, frozenset()) for key, array in self.untrained.items()}
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"renamed": self.renamed, "rearranged": self.rearranged})
+        keys = {"renamed": self.renamed, "rearranged": self.rearranged}
+        text = json.dumps({"class_name": self.class_name, **keys})
         parts = {folder / LAYOUT: [text.encode()], folder / UNTRAINED: file_parts(self.untrained)}
         write_files(parts, None)
 
@@ -55,8 +61,9 @@ class SourceLayout:
     def read(cls, folder: Path) -> "SourceLayout":
         with blaming(folder / LAYOUT):
             saved = read_json(folder / LAYOUT)
+            class_name = str(saved["class_name"])
             renamed = {key: str(name) for key, name in saved["renamed"].items()}
             shapes = {
                 key: zeros(shape, FLOAT32).shape for key, shape in saved["rearranged"].items()
             }
-        return cls(renamed, shapes, read_arrays([folder / UNTRAINED]))
+        return cls(class_name, renamed, shapes, read_arrays([folder / UNTRAINED]))
