@@ -90,7 +90,8 @@ def _capacity() -> int:
 
 def _properties(device: Any = None) -> SimpleNamespace:
     sizes = {"total_memory": _capacity(), "multi_processor_count": 132}
-    return SimpleNamespace(name="Simulated GPU", major=9, minor=0, **sizes)
+    memory = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}  # in kHz and bits
+    return SimpleNamespace(name="Simulated GPU", major=9, minor=0, **sizes, **memory)
 
 
 def _own_function(function: Any) -> Any:
