@@ -14,13 +14,13 @@ from shardwise.finetune import run as run_module
 from shardwise.finetune.loop import TrainingLoop
 
 # At a constant rate, a shorter run takes the same steps as the start of a longer one.
-FLAGS = {"steps": 8, "lr": 1e-2, "lr_schedule": "constant", "eval_every": 1}
+FLAGS = {"steps": 8, "lr": 3e-2, "lr_schedule": "constant", "eval_every": 1}
 
 
 @pytest.fixture
 def flags(tmp_path):
     """Training on one answer first helps, and then harms, another that starts in the same way."""
-    files = {"data": " tide lamp rope", "eval_data": " tide lamp fog"}
+    files = {"data": " tide lamp rope", "eval_data": " tide FOG"}
     for name, answer in files.items():
         line = json.dumps({"prompt": "The", "completion": answer}) + "\n"
         (tmp_path / f"{name}.jsonl").write_text(line * (16 if name == "data" else 2))
