@@ -1,4 +1,4 @@
-"""TRL's trainers end where the stock ones do, also with a policy and a reference that are sharded."""
+"""TRL's trainers end where the stock ones do, also with a sharded policy and reference."""
 
 import os
 
