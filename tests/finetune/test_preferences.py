@@ -1,9 +1,11 @@
 """`--objective dpo` reads pairs as other tools write them, and computes what TRL does."""
 
+import csv
 import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -29,6 +31,10 @@ def turn(role, content):
 SYSTEM, ASKED = turn("system", "Be brief."), turn("user", "Sky?")
 GOOD, BAD = turn("assistant", "Blue."), turn("assistant", "Green.")
 EARLIER = [turn("user", "Hi"), turn("assistant", "Hello")]
+SHARED = [
+    {"from": "human", "value": "Sky?"},
+    *({"from": "gpt", "value": v} for v in ("Blue.", "Green.")),
+]
 
 
 def write(path, records):
@@ -39,6 +45,19 @@ def write(path, records):
 def read(folder, *records, columns=None):
     pairs = PreferencePairs(Source(write(folder / "pairs.jsonl", records)), columns)
     return [pair for _, pair in pairs], pairs.notes()
+
+
+def read_as_csv(folder, record, spell):
+    with (folder / "pairs.csv").open("w", newline="") as file:
+        cells = [value if isinstance(value, str) else spell(value) for value in record.values()]
+        csv.writer(file).writerows([record, cells])
+    return [pair for _, pair in PreferencePairs(Source(folder / "pairs.csv"))]
+
+
+def as_datasets_does(value):
+    """`Dataset.to_csv` prints a list of turns as a NumPy array, without commas."""
+    is_turns = isinstance(value, list) and isinstance(value[0], dict)
+    return str(np.array(value) if is_turns else value)
 
 
 def logged(outcome, name):
@@ -77,6 +96,23 @@ def flags(records, tmp_path):
         ({"prompt": [SYSTEM], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, [SYSTEM, ASKED]),
         ({"prompt": EARLIER, "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, [*EARLIER, ASKED]),
         ({"messages": [ASKED, GOOD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, [ASKED]),
+        ({"messages": [ASKED, BAD], "chosen": "Blue.", "rejected": "Green."}, [ASKED]),
+        ({"prompt": "Sky?", "chosen": GOOD, "rejected": BAD}, [ASKED]),
+        ({"prompt": SHARED[:1], "chosen": SHARED[1], "rejected": SHARED[2]}, [ASKED]),
+        ({"chosen": [ASKED, GOOD], "rejected": [ASKED | {"id": 2}, BAD]}, [ASKED]),
+        (
+            {"prompt": [ASKED | {"id": 2}], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+            [ASKED],
+        ),
+        ({"chosen": SHARED[:2], "rejected": SHARED[::2]}, [ASKED]),
+        (
+            {
+                "prompt": "Sky?",
+                "chosen": [EARLIER[1], ASKED, GOOD],
+                "rejected": [EARLIER[1], ASKED, BAD],
+            },
+            [EARLIER[1], ASKED],
+        ),
         (
             {
                 "conversations": [{"from": "human", "value": "Sky?"}],
@@ -101,6 +137,32 @@ def flags(records, tmp_path):
 def test_layouts_of_chats(tmp_path, record, prompt):
     expected = Pair(*(Chat([*prompt, answer], None, len(prompt)) for answer in (GOOD, BAD)))
     assert read(tmp_path, record) == ([expected], [])
+    for spell in (json.dumps, str, as_datasets_does):
+        assert read_as_csv(tmp_path, record, spell) == [expected]
+
+
+def test_commas_are_added_only_between_turns(tmp_path):
+    asked = turn("user", """It's "} {" or '}\n {'? \\""")
+    record = {"chosen": [asked, GOOD], "rejected": [asked, BAD]}
+    assert read_as_csv(tmp_path, record, as_datasets_does)[0].chosen.messages == [asked, GOOD]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"from": "USD", "to": "EUR", "value": 3}',
+        '[{"role": "admin"}]',
+        '{"role": "user", "id": 7}',
+        pytest.param("[" * 150 + "]" * 150, id="brackets"),
+        pytest.param("+".join("1" * 5000), id="sum"),
+    ],
+)
+def test_an_answer_that_looks_like_data_stays_text(tmp_path, text):
+    answers = {"chosen": text, "rejected": "No."}
+    (pair,), _ = read(tmp_path, {"instruction": "Sky?", **answers})
+    assert pair.chosen.messages == [ASKED, turn("assistant", text)]
+    (pair,), _ = read(tmp_path, {"prompt": "Sky?", **answers})
+    assert pair.chosen == Completion("Sky?", text)
 
 
 def test_layouts_of_plain_text(tmp_path):
@@ -111,6 +173,8 @@ def test_layouts_of_plain_text(tmp_path):
     assert read(tmp_path, mapped, columns="prompt=q,chosen=a,rejected=b") == expected
     (note,) = read(tmp_path, {"chosen": "Same", "rejected": "Same"})[1]
     assert note.startswith("1 pairs are skipped")
+    (note,) = read(tmp_path, {"prompt": "It is", "chosen": "", "rejected": " green"})[1]
+    assert note.startswith('1 pairs have an empty "chosen"')
 
 
 @pytest.mark.parametrize(
@@ -120,6 +184,14 @@ def test_layouts_of_plain_text(tmp_path):
         ({"prompt": "Sky?", "chosen": "Blue.", "rejected": None}, '"rejected"'),
         ({"chosen": [ASKED, GOOD], "rejected": [EARLIER[0], BAD]}, "differ in turn 1"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED]}, "a turn of the assistant"),
+        ({"chosen": str([ASKED, GOOD]).replace("},", "};"), "rejected": "b"}, "not valid JSON"),
+        (
+            {"conversation": [{"input": "a"}], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+            "conversation=",
+        ),
+        ({"prompt": str([turn("usr", "Sky?")]), "chosen": "b", "rejected": "c"}, "role 'usr'"),
+        ({"frage": "Sky?", "chosen": "Blue.", "rejected": "Green."}, "no prompt.*found: frage"),
+        ({"frage": "Sky?", "chosen": [GOOD], "rejected": [BAD]}, "no prompt.*found: frage"),
         ({"chosen": "a", "rejected": "b", "images": ["sky.png"]}, 'has "images"'),
     ],
 )

@@ -1,6 +1,5 @@
 """Interpret each record as a text, a prompt with its completion, or a conversation."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -19,9 +18,8 @@ from shardwise.finetune.data.fields import (
     without_nulls,
 )
 from shardwise.finetune.data.readers.records import Record, Source
-from shardwise.finetune.data.turns import Message, function_of, read_turns
+from shardwise.finetune.data.turns import Message, function_of, read_turns, spells_turns
 
-_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*$""", re.DOTALL)
 _MOST_UNUSED_NAMES = 20
 
 
@@ -110,10 +108,10 @@ def with_function_tools(chat: Chat) -> Chat:
 def turns_of_answer(answer: str | Fields | list[Any]) -> list[Message]:
     """Read an answer of a preference pair, which is a text, a turn or a chat."""
     if isinstance(answer, str):
-        saved = parsed(answer)
-        first = saved[0] if isinstance(saved, list) and saved else saved
-        is_turn = isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
-        answer = saved if is_turn else {"role": "assistant", "content": answer}
+        text = answer
+        answer = parsed(text) if spells_turns(text) else {"role": "assistant", "content": text}
+        if isinstance(answer, str):
+            raise ValueError(f"an answer has turns, but is not valid JSON: {text!r:.60}")
     return read_turns(answer if isinstance(answer, list) else [answer])
 
 
@@ -161,7 +159,9 @@ def _instruction(question: str, answer: str) -> Callable[[Fields], Chat]:
 
 def holds_turns(value: Any) -> bool:
     """Return whether a field is a list of turns, which a CSV cell spells as a string."""
-    return bool(_TURNS.match(value)) if isinstance(value, str) else isinstance(value, list)
+    if isinstance(value, str):
+        return value.lstrip().startswith("[") and spells_turns(value)
+    return isinstance(value, list)
 
 
 def _completion(fields: Fields) -> Example:

@@ -21,6 +21,8 @@ MEDIA = tuple(
 
 # A JSON escape can spell one, and tokenizers reject it without saying where it is.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# A string literal, or a gap between objects, where NumPy prints no comma.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=\})\s+(?=\{)""")
 
 
 def casefolded(fields: Mapping[str, Any]) -> Fields:
@@ -52,7 +54,7 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, ast.literal_eval, _parse_array):
             with suppress(SyntaxError, ValueError, TypeError, MemoryError):
                 value = parse(value) if isinstance(value, str) else value
     except RecursionError:
@@ -60,6 +62,13 @@ def parsed(value: Any) -> Any:
     if limits.is_too_deep(value):
         raise ValueError(limits.TOO_DEEP)
     return value
+
+
+def _parse_array(text: str) -> Any:
+    """Read a NumPy array of objects, which is how `datasets` writes a list into a CSV cell."""
+    if not text.startswith("[{"):
+        return text
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ",", text))
 
 
 def pop_string(fields: Fields, name: str, *, optional: bool = False) -> str:

@@ -40,6 +40,19 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = (*_CALL_ROLES, "tool_use")
+_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
+# Other JSON has "from" too. A "role" may have any value, so that a misspelt one is reported.
+_SPEAKER = re.compile(
+    rf"""["'](role["']\s*:|from["']\s*:\s*["']({"|".join((*_ROLES, *_CALL_ROLES))})["'])""",
+    re.IGNORECASE,
+)
+_BODY = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""", re.IGNORECASE)
+
+
+def spells_turns(text: str) -> bool:
+    """Return whether a string is a turn or a list of them, as in a CSV cell, and not other JSON."""
+    is_objects = _OBJECTS.match(text) and text.rstrip().endswith(("}", "]"))
+    return bool(is_objects and _SPEAKER.search(text) and _BODY.search(text))
 
 
 def read_turns(turns: Iterable[Any]) -> list[Message]:
