@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardwise.cli import main
@@ -332,6 +333,18 @@ def test_resuming_keeps_the_starting_weights_as_the_reference(finetune, flags, m
     )
     assert "scoring 7 training pairs" in finetune(**longer).stdout
     assert "--beta was 0.1 and is now 0.2" in finetune(**resuming, beta=0.2).stdout
+
+
+def test_the_cache_follows_the_files_that_are_loaded(finetune, flags, model_dir, tmp_path):
+    folder = shutil.copytree(model_dir, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    for scale, is_scored in ((1, True), (3, True), (3, False)):
+        torch.save({k: v * scale for k, v in weights.items()}, folder / "pytorch_model.bin")
+        save_file({"bias": torch.tensor(float(is_scored))}, folder / "value_head.safetensors")
+        outcome = finetune(**flags, model=folder, steps=1)
+        assert logged(outcome, "loss") == pytest.approx([math.log(2)], abs=1e-5)
+        assert ("scoring" in outcome.stdout) == is_scored
 
 
 def ramp(steps):

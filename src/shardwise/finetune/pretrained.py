@@ -21,6 +21,7 @@ from transformers.utils import (
 )
 from transformers.utils.hub import cached_file
 
+from shardwise.formats.huggingface.folders import pretrained_files
 from shardwise.plan.architecture import Architecture
 from shardwise.plan.request import Dtype
 
@@ -49,9 +50,9 @@ class Pretrained(Architecture):
         """Return a hash of the config's file and of the weights' files, once they are fetched."""
         config = self._fetch(CONFIG_NAME)
         assert config
-        weights = sorted(config.parent.glob("*.safetensors")) or sorted(config.parent.glob("*.bin"))
+        named = getattr(self._config, "transformers_weights", None)
         digest = hashlib.sha256()
-        for path in (config, *weights):
+        for path in (config, *pretrained_files(config.parent, named)):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]

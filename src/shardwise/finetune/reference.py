@@ -131,7 +131,7 @@ class Reference:
         parts = [
             *(self._weights, self._datasets[name].digest, config.dtype, self._limits),
             *(config.placement.micro_batch_size, config.placement.activation_checkpointing),
-            *(config.machine.ranks, config.machine.device.type, torch.get_num_threads()),
+            *(config.machine.ranks, config.machine.name, torch.get_num_threads()),
             *map(version, ("shardwise", "torch", "transformers")),
         ]
         key = hashlib.sha256(json.dumps(parts, default=str).encode() + indexes.tobytes())
