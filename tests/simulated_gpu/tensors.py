@@ -1,5 +1,6 @@
 """The methods of tensors and storages that a CPU build of torch lacks for CUDA, or hides."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -51,9 +52,20 @@ def _mm_into_dtype(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Only CUDA's counts integers, such as the experts that tokens go to."""
+    out = values.new_empty(bins)
+    on_host(out).copy_(torch.histc(on_host(values).double(), bins, min, max))
+    with machine.locked():
+        machine.operate("histc", [Operand.of(values, False), Operand.of(out, True)])
+    return out
+
+
 def install() -> None:
     _watch_as_read("numpy")
     _watch_as_read("tolist")
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage
     _aten.impl("mm.dtype", _mm_into_dtype, "CUDA")
+    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+        _aten.impl("histc", _histc, "CUDA")
