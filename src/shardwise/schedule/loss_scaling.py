@@ -73,7 +73,7 @@ class LossScaler:
     def state(self) -> ScalerState:
         scaling, group = self._scaling, self._groups()[0]
         first = ScalerState(float(scaling.init_scale))
-        state = ScalerState(*(group.get(*item) for item in first._asdict().items()))
+        state = first._replace(**{key: group[key] for key in first._fields if key in group})
         # A checkpoint may come from a run with other bounds.
         most = scaling.init_scale if scaling.growth_interval is None else math.inf
         return state._replace(loss_scale=float(min(max(state.loss_scale, scaling.min_scale), most)))

@@ -55,7 +55,8 @@ class StepRunner:
         self.model = model
         self.option_names = tuple(option_names)
         self.grad_norm: Tensor | None = None
-        self.loss_scaler = settings.loss_scaling and LossScaler(settings.loss_scaling, groups)
+        scaling = settings.loss_scaling
+        self.loss_scaler = LossScaler(scaling, groups) if scaling else None
         self._groups = groups
         self._is_secondary = is_secondary
         names = None if rule.calls_update else self.option_names
