@@ -87,7 +87,7 @@ class Reference:
         used = np.arange(len(pairs))
         if name == "training":
             used = pairs.first_used(self._config.schedule.steps * options.batch_size, options.seed)
-        return used[pairs.reference_log_probs[used, 0] == UNKNOWN]
+        return used.compress(pairs.reference_log_probs[used, 0] == UNKNOWN)
 
     def _load_or_compute(self, model: nn.Module, name: str, indexes: _Indexes) -> _LogProbs:
         file, what = self._cache_file(name, indexes), f"{len(indexes):,} {name} pairs"

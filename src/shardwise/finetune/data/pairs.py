@@ -68,7 +68,7 @@ class PairDataset(RowDataset):
         self.cut += int(np.count_nonzero(excess[is_kept]))
         self.cut_tokens += int(excess[is_kept].sum())
         self.token_count += int(np.minimum(lengths[is_kept], self.seq_len).sum())
-        return pairs[is_kept]
+        return pairs.compress(is_kept, axis=0)
 
 
 def sequences_of(pairs: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
