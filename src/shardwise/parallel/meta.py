@@ -1,6 +1,9 @@
 """Giving memory to a model that was built on the meta device, before weights are loaded."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +14,7 @@ from shardwise.parallel.offload import ParamOffload
 
 _UNSET = "_shardwise_unset_buffers"
 _GUARD = "_shardwise_awaits_weights"
+_INITIALIZED = "_is_hf_initialized"
 
 
 def note_unset_buffers(model: nn.Module) -> None:
@@ -60,8 +64,10 @@ def _compute_buffers(model: nn.Module, device: torch.device) -> None:
     """Have the model initialize buffers that no checkpoint holds, such as rotary frequencies."""
     saved = set(map(id, model.state_dict(keep_vars=True).values()))
 
-    def visit(module: nn.Module, path: str, initialize: object) -> None:
-        initialize = getattr(module, "_init_weights", initialize)  # as in Hugging Face's models
+    def visit(module: nn.Module, path: str, outer: list[tuple[nn.Module, Any]]) -> None:
+        # As in Hugging Face's models, where a module's buffer may also be set by one around it.
+        initialize = getattr(module, "_init_weights", outer[0][1] if outer else None)
+        owners = [(module, initialize), *outer]
         unset = vars(module).pop(_UNSET, ())
         unsaved = {
             name: buffer
@@ -71,10 +77,13 @@ def _compute_buffers(model: nn.Module, device: torch.device) -> None:
         marks = {name: _unwritten(buffer, device) for name, buffer in unsaved.items()}
         for name, mark in marks.items():
             setattr(module, name, mark.clone())
-        if unsaved and callable(initialize):
-            with device:
-                initialize(module)
-        if left := [name for name, mark in marks.items() if _same(getattr(module, name), mark)]:
+        left = list(marks)
+        for owner, initializer in owners:
+            if left and callable(initializer):
+                with device, _skipping_parameters(owner):
+                    initializer(owner)
+            left = [name for name in left if _same(getattr(module, name), marks[name])]
+        if left:
             for name, buffer in unsaved.items():
                 setattr(module, name, buffer)
             raise ValueError(
@@ -82,9 +91,22 @@ def _compute_buffers(model: nn.Module, device: torch.device) -> None:
                 "nothing can load it; give it its values first"
             )
         for name, child in module.named_children():
-            visit(child, f"{path}{name}.", initialize)
+            visit(child, f"{path}{name}.", owners)
 
-    visit(model, "", None)
+    visit(model, "", [])
+
+
+@contextmanager
+def _skipping_parameters(module: nn.Module) -> Iterator[None]:
+    """Keep transformers from drawing random values for weights that are about to be loaded."""
+    unmarked = [each for each in module.parameters() if not hasattr(each, _INITIALIZED)]
+    for parameter in unmarked:
+        setattr(parameter, _INITIALIZED, True)
+    try:
+        yield
+    finally:
+        for parameter in unmarked:
+            delattr(parameter, _INITIALIZED)
 
 
 def _unwritten(like: Tensor, device: torch.device) -> Tensor:
