@@ -192,8 +192,8 @@ class TrainingLoop:
             return False
         reporter.note(
             "packing",
-            "is undone before each forward pass, which is slower: this model would let packed "
-            "examples attend to each other",
+            "is undone before each forward pass, which is slower: this model does not run a "
+            "packed example as it would run it alone",
         )
         return True
 
