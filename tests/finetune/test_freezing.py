@@ -76,7 +76,7 @@ def test_resumes_exactly_and_only_with_the_same_patterns(finetune):
     assert "--freeze was mlp and is now none" in finetune(resume_from=checkpoint).error
 
 
-def save_with_tower(model_type, model_dir, folder):
+def save_tiny(model_type, model_dir, folder):
     tiny_model(model_type).save_pretrained(folder)
     for file in model_dir.glob("tokenizer*"):
         shutil.copy(file, folder)
@@ -97,7 +97,7 @@ def save_with_tower(model_type, model_dir, folder):
 def test_a_tower_is_never_loaded_and_comes_out_unchanged(
     model_type, finetune, model_dir, tmp_path, built
 ):
-    source = save_with_tower(model_type, model_dir, tmp_path / "source")
+    source = save_tiny(model_type, model_dir, tmp_path / "source")
     plain = finetune(model=source, steps=2)
     streamed = finetune(*STREAMED, model=source, steps=2, save_every=1)
     assert streamed.summary["train_losses"] == pytest.approx(plain.summary["train_losses"], 1e-4)
@@ -115,8 +115,17 @@ def test_a_tower_is_never_loaded_and_comes_out_unchanged(
 
 
 def test_a_tower_cannot_be_trained(finetune, model_dir, tmp_path):
-    source = save_with_tower("mistral3", model_dir, tmp_path / "source")
+    source = save_tiny("mistral3", model_dir, tmp_path / "source")
     assert "that text cannot train" in finetune(model=source, train_only="vision_tower").error
     data = tmp_path / "images.jsonl"
     data.write_text(json.dumps({"prompt": "What?", "completion": "A lamp.", "images": ["a.png"]}))
     assert "images" in finetune(model=source, data=data).error
+
+
+def test_what_a_class_freezes_stays_frozen_in_a_pickled_model(finetune, model_dir, tmp_path, built):
+    source = save_tiny("marian", model_dir, tmp_path / "source")
+    torch.save(load_file(source / FILE), source / "pytorch_model.bin")
+    (source / FILE).unlink()
+    assert "cannot be streamed" in finetune(model=source, steps=1).stdout
+    frozen = [name for name, each in built[0][0].named_parameters() if not each.requires_grad]
+    assert frozen == ["model.decoder.embed_positions.weight"]

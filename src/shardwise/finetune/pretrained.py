@@ -87,6 +87,10 @@ class Pretrained(Architecture):
                 f"{len(absent)} weights are missing or not of the shape that its config gives, "
                 f"such as {min(absent)}"
             )
+        # It also unfreezes what the class freezes, such as sinusoidal positions.
+        for name, parameter in self.meta_model(dtype).named_parameters():
+            if not (parameter.requires_grad or self._as_released):
+                model.get_parameter(name).requires_grad_(False)
         return model
 
     def _load_tokenizer(self) -> PreTrainedTokenizerBase:
