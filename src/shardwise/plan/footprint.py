@@ -21,6 +21,7 @@ _EXPERTS_USED = (
     "num_experts_per_token",
     "top_k_experts",
     "moe_topk",
+    "moe_top_k",
     "moe_k",
 )
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -12,6 +13,8 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 class LeftOut(nn.Module):
     """Stands in for a tower or its projector. Unlike None, it cannot be skipped unnoticed."""
+
+    device = torch.device("cpu")  # Qwen2-Audio reads its tower's even when there is no audio.
 
     def __init__(self, name: str, sizes: dict[str, int]) -> None:
         super().__init__()
