@@ -22,7 +22,7 @@ _TOKENS, _ENDS, _TOTALS, _CHECKSUMS = "tokens.int32", "ends.int64", "totals.json
 # The tokens decode to the data, so only their owner may read them.
 _PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 #: Increase this whenever a change to the code gives an example different tokens.
-_ENCODING_VERSION = 3
+_ENCODING_VERSION = 4
 
 
 @dataclass

@@ -46,10 +46,11 @@ class ChatRenderer:
         """Describe each way in which the chats so far are not learned as they were written."""
         return [f"{count:,} chats {remark}" for remark, count in sorted(self._remarks.items())]
 
-    def render(self, chat: Chat) -> tuple[str, Spans]:
+    def render(self, chat: Chat, *, with_last_whitespace: bool = False) -> tuple[str, Spans]:
         """Return the chat's text, and the character spans to train on.
 
         An answer's span includes the token that ends its turn, so that the model learns to stop.
+        The text ends there, unless `with_last_whitespace` adds what follows to the last span.
         """
         if not _answers(chat):
             return "", []
@@ -76,13 +77,17 @@ class ChatRenderer:
 
         *spans, (start, end) = (span for own in located for span in own)
         is_ended = template.turn_ends and template.special.search(text, start, end)
+        whitespace = (
+            text[end:] if with_last_whitespace and is_ended and text[end:].isspace() else ""
+        )
         text = text[:end] + ("" if is_ended else str(self._tokenizer.eos_token))
         spans.append((start, len(text)))
         for start, end in spans:
             for token in template.special.findall(text, start, end)[-1:]:
                 if text.endswith(token, start, end) and token not in template.tokens_inside_answers:
                     self.stop_ids.add(self._tokenizer.convert_tokens_to_ids(token))
-        return text, spans
+        spans[-1] = spans[-1][0], len(text) + len(whitespace)
+        return text + whitespace, spans
 
     def _remarks_on_turns(
         self, template: ChatTemplate, chat: Chat, answers: list[int]

@@ -158,12 +158,12 @@ class PreferencePairs(Examples):
         return [skipped] * bool(self._identical) + [empty] * bool(self._empty) + super().notes()
 
     def _build(self, layout: Layout, fields: Fields) -> Example | None:
-        is_empty = fields["chosen"] == [] or not str(fields["chosen"]).strip()
         pair = super()._build(layout, fields)
         if isinstance(pair, Pair) and pair.chosen == pair.rejected:
             self._identical += 1
             return None
-        self._empty += is_empty and pair is not None
+        if isinstance(pair, Pair) and isinstance(pair.chosen, Completion):
+            self._empty += not pair.chosen.completion.strip()
         return pair
 
     def _refuse(self, names: Collection[str]) -> NoReturn:

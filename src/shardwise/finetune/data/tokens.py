@@ -76,17 +76,17 @@ class ExampleEncoder:
         """Yield an example's text, with BOS and EOS to add unless a chat template wrote it."""
         prefix, suffix = self._prefix, [self._tokenizer.eos_token_id]
         if isinstance(example, Pair):
-            # An empty completion is an answer too: it stops at once.
-            answers = [
-                [self._completion(each)] if isinstance(each, Completion) else [*self._chunks(each)]
+            # As in TRL, an empty completion is an answer, and ChatML's last newline is part of one.
+            pair = [
+                self._completion(each)
+                if isinstance(each, Completion)
+                else self._chat(each, with_last_whitespace=True)
                 for each in example
             ]
-            yield from answers[0] + answers[1] if all(answers) else ()
+            yield from pair if all(chunk.answers for chunk in pair) else ()
         elif isinstance(example, Chat):
-            self.has_chats = True
-            text, spans = self.chats.render(example)
-            if spans:
-                yield _TextChunk(text, spans, [], [])
+            if (chunk := self._chat(example)).answers:
+                yield chunk
         elif isinstance(example, Completion):
             if example.completion.strip():
                 yield self._completion(example)
@@ -95,6 +95,11 @@ class ExampleEncoder:
                 suffix = [] if example.rstrip().endswith(self._tokenizer.eos_token) else suffix
                 prefix = [] if example.startswith(self._tokenizer.bos_token or "\0") else prefix
             yield _TextChunk(example, None, prefix, suffix, not isinstance(example, TextPart))
+
+    def _chat(self, chat: Chat, *, with_last_whitespace: bool = False) -> _TextChunk:
+        self.has_chats = True
+        text, spans = self.chats.render(chat, with_last_whitespace=with_last_whitespace)
+        return _TextChunk(text, spans, [], [])
 
     def _completion(self, example: Completion) -> _TextChunk:
         text, tokenizer = "".join(example), self._tokenizer
