@@ -68,13 +68,27 @@ def test_a_run_with_overflows_resumes_bit_identically(finetune, fp16_config, tmp
     config = fp16_config(initial_scale_power=19, loss_scale_window=1)
     flags = config | flags | {"steps": 9, "micro_batch_size": 2, "offload_dir": tmp_path / "swap"}
     whole = finetune(save_every=3, **flags)
-    scales, skipped = logged(whole, "loss_scale"), logged(whole, "grad_norm").count(None)
-    assert scales[:3] == [2**19, 2**19, 2**18]  # DeepSpeed's hysteresis is 2.
-    assert f"skipped   {skipped} of 9 steps" in whole.stdout
+    scales = logged(whole, "loss_scale")
+    assert scales[0] < 2**19
+    assert None not in logged(whole, "grad_norm")
     resumed = finetune(resume_from=whole.out / "checkpoints" / "step-6", **flags)
     assert logged(resumed, "loss_scale") == scales[6:]
-    assert f"skipped   {skipped} of 9 steps" in resumed.stdout
     torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sam"])
+def test_an_overflow_loses_no_batch(finetune, fp16_config, optimizer):
+    flags = {"optimizer": optimizer, "lr": 1e-3}
+    half, full = finetune(**fp16_config(initial_scale_power=24), **flags), finetune(**flags)
+    assert logged(half, "loss_scale")[0] < 2**20
+    assert logged(half, "loss") == pytest.approx(logged(full, "loss"), rel=1e-3)
+    assert logged(half, "grad_norm") == pytest.approx(logged(full, "grad_norm"), rel=2e-2)
+
+
+def test_a_fixed_scale_skips_the_steps_that_overflow(finetune, fp16_config):
+    run = finetune(**fp16_config(loss_scale=2**17), steps=8)
+    assert 0 < (skipped := logged(run, "grad_norm").count(None)) < 8
+    assert f"skipped   {skipped} of 8 steps" in run.stdout
 
 
 def test_zeroflow_has_no_gradients_to_scale(finetune):
@@ -85,8 +99,8 @@ def test_zeroflow_has_no_gradients_to_scale(finetune):
 def test_a_run_that_cannot_learn_ends_with_the_cause(finetune, fp16_config, model_dir, tmp_path):
     least = finetune(**fp16_config(initial_scale_power=31, min_loss_scale=2**30))
     assert "overflow even at the least loss scale" in least.error
-    short = finetune(**fp16_config(initial_scale_power=31), steps=2)
-    assert "overflowed at every step" in short.error
+    short = finetune(**fp16_config(loss_scale=2**31), steps=2)
+    assert "every step's float16 gradients overflowed" in short.error
     assert not list(short.out.glob("*.safetensors"))
     backward = finetune(dtype="float16", overlap="backward", max_grad_norm=0)
     assert "cannot take --dtype float16" in backward.error

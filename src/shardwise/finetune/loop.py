@@ -15,6 +15,7 @@ from shardwise.finetune.building import build_model, build_optimizer
 from shardwise.finetune.config import RunConfig, with_one_micro_batch_per_call
 from shardwise.finetune.data.batches import Batch, Limits, Row
 from shardwise.finetune.forward_batches import ForwardBatchRunner
+from shardwise.finetune.loss_scaling import choose_loss_scaling, is_fixed
 from shardwise.finetune.objective import DPO, CrossEntropy, Objective, run_model
 from shardwise.finetune.options import Packing
 from shardwise.finetune.progress import Reporter, StepReport
@@ -114,7 +115,6 @@ class TrainingLoop:
         config, optimizer, steps = self.config, self.optimizer, self.config.schedule.steps
         recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TO_AVERAGE_SPEED_OVER)
         state_bytes = optimizer.memory()  # Slow to compute, and the same at every step.
-        is_scaled = optimizer.step_runner.loss_scaler is not None
         for step in range(first_step, steps):
             started = time.perf_counter()
             if self._objective.uses_dropout and not self.model.training:
@@ -125,14 +125,7 @@ class TrainingLoop:
             batch = self._batch(
                 config.corpus.train.for_step(step, config.options.batch_size, config.options.seed)
             )
-            scale = {"loss_scale": optimizer.loss_scale} if is_scaled else {}
-            metrics = _sum_over_ranks(self._step(step, batch)) | scale
-            loss = metrics.pop("loss")
-            _require_finite(loss, f"the loss at step {step + 1}")
-            norm = None if optimizer.grad_norm is None else float(optimizer.grad_norm)
-            if is_scaled and not math.isfinite(norm or 0.0):
-                norm = None  # The step was skipped, and the next has a lower scale.
-            _require_finite(norm or 0.0, f"the gradient norm at step {step + 1}")
+            loss, norm, metrics = self._checked_step(step, batch)
 
             recent.append((sum(batch.lengths), time.perf_counter() - started))
             tokens, seconds = map(sum, zip(*recent, strict=True))
@@ -234,6 +227,27 @@ class TrainingLoop:
             tokens=rows * self.config.corpus.train.seq_len if takes_more else 0,
             group=self.config.options.sequences_per_example,
         )
+
+    def _checked_step(
+        self, step: int, batch: Batch
+    ) -> tuple[float, float | None, dict[str, float]]:
+        """Take a step, and return its loss, its gradient norm and its other metrics.
+
+        If float16 gradients overflow, the step is repeated at a lower loss scale, so that no batch
+        is lost. A fixed scale would overflow again, so there the step is skipped.
+        """
+        optimizer, scaling = self.optimizer, choose_loss_scaling(self.config)
+        while True:  # The optimizer raises an error at the least scale.
+            scale = {"loss_scale": optimizer.loss_scale} if scaling else {}
+            metrics = _sum_over_ranks(self._step(step, batch)) | scale
+            loss = metrics.pop("loss")
+            _require_finite(loss, f"the loss at step {step + 1}")
+            norm = None if optimizer.grad_norm is None else float(optimizer.grad_norm)
+            if scaling is None or math.isfinite(norm or 0.0):
+                _require_finite(norm or 0.0, f"the gradient norm at step {step + 1}")
+                return loss, norm, metrics
+            if is_fixed(scaling):
+                return loss, None, metrics
 
     def _step(self, step: int, batch: Batch) -> dict[str, float]:
         """Take one optimizer step, and return this rank's part of the loss and of each metric."""

@@ -14,18 +14,21 @@ def choose_loss_scaling(config: RunConfig) -> LossScaling | None:
     return (options.deepspeed_config and options.deepspeed_config.loss_scaling) or LossScaling()
 
 
-def check_overflows(optimizer: Optimizer, steps: int) -> str | None:
-    """Return a line about the skipped ones of a run's `steps`, or raise if that is all of them."""
-    scaler = optimizer.step_runner.loss_scaler
-    if scaler is None or not (skipped := scaler.state.overflowed_steps):
+def is_fixed(scaling: LossScaling) -> bool:
+    """Return whether the scale can neither grow nor fall."""
+    return scaling.growth_interval is None and scaling.init_scale == scaling.min_scale
+
+
+def check_skipped_steps(config: RunConfig, optimizer: Optimizer) -> str | None:
+    """Return a line about the steps that a fixed scale skipped, or raise if that is all of them."""
+    scaling, scaler = choose_loss_scaling(config), optimizer.step_runner.loss_scaler
+    if not (scaling and is_fixed(scaling) and scaler and scaler.state.overflowed_steps):
         return None
+    skipped, steps = scaler.state.overflowed_steps, config.schedule.steps
+    cause = f"overflowed at the fixed loss scale of {optimizer.loss_scale:g}"
     if skipped >= steps:
         raise RuntimeError(
-            f"the float16 gradients overflowed at every step, down to a loss scale of "
-            f"{optimizer.loss_scale:g}, so nothing was learned and no model was written: pass more "
-            "--steps, or --dtype float32"
+            f"every step's float16 gradients {cause}, so nothing was learned and no model was "
+            "written: set fp16.loss_scale to 0 in the DeepSpeed config, for a dynamic scale"
         )
-    return (
-        f"{skipped} of {steps} steps, whose float16 gradients overflowed; the loss scale is now "
-        f"{optimizer.loss_scale:g}"
-    )
+    return f"{skipped} of {steps} steps, whose float16 gradients {cause}"

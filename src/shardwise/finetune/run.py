@@ -27,7 +27,7 @@ from shardwise.finetune.data.corpus import require_a_batch, source_of
 from shardwise.finetune.data.preview import decode, preview
 from shardwise.finetune.locking import OutputLock
 from shardwise.finetune.loop import TrainingLoop
-from shardwise.finetune.loss_scaling import check_overflows
+from shardwise.finetune.loss_scaling import check_skipped_steps
 from shardwise.finetune.metrics import Metrics, choose_charts
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import recover_output, resumes_in_place, staged_output
@@ -225,7 +225,7 @@ class _Run:
             if self._stop_if_asked(is_time):
                 self._save_by_time()
                 self._stop_if_asked()
-        if skipped := check_overflows(self._loop.optimizer, history.step):
+        if skipped := check_skipped_steps(self._config, self._loop.optimizer):
             self._reporter.note("skipped", skipped)
         self._loop.optimizer.flush()
         self._loop.require_finite_weights()
