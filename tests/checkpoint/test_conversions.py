@@ -160,6 +160,17 @@ def test_a_weight_that_save_pretrained_leaves_out_keeps_its_value(tmp_path):
         sw.load(tmp_path, skeleton(tmp_path))
 
 
+def test_tensors_that_only_the_configs_folder_has_are_named(tmp_path):
+    sw.save(saved := tmp_path / "saved", publish(source := tmp_path / "source", "llama"))
+    assert sw.checkpoint.convert(saved, tmp_path / "whole", "hf", config=source) == []
+    save_file(load_file(tmp_path / "whole" / FILE) | {"mtp.weight": torch.ones(2)}, source / FILE)
+    (note,) = sw.checkpoint.convert(saved, tmp_path / "part", "hf", config=source)
+    assert "also has mtp.weight" in note
+    assert sw.checkpoint.convert(saved, tmp_path / "a", "hf", config=source / "config.json") == []
+    torch.save({}, (source / FILE).rename(source / "pytorch_model.bin"))
+    assert sw.checkpoint.convert(saved, tmp_path / "b", "hf", config=source) == []
+
+
 def test_a_model_without_conversions_converts_without_torch(tmp_path):
     sw.save(tmp_path / "saved", publish(tmp_path / "source", "llama"))
     code = (

@@ -22,7 +22,7 @@ from shardwise.formats.huggingface.folders import (
     side_checksums,
     without_training_state,
 )
-from shardwise.formats.huggingface.model_writer import write_hf
+from shardwise.formats.huggingface.model_writer import note_lacking, write_hf
 from shardwise.formats.huggingface.safetensors_writer import CONFIG, write_safetensors
 from shardwise.formats.huggingface.source_layout import (
     LAYOUT,
@@ -147,6 +147,7 @@ def convert(
             notes = write_deepspeed(target, path, progress)
         elif to == "hf":
             notes = write_hf(contents, path, weights_dtype, layout, progress)
+            notes += note_lacking(path, Path(config)) if config else []
         else:
             write = {"dcp": write_dcp, "torch": _write_torch, "safetensors": write_safetensors}[to]
             notes = write(contents, path, progress)

@@ -7,9 +7,11 @@ from typing import Any
 from shardwise.formats.arrays.arrays import Array
 from shardwise.formats.arrays.dtypes import Dtype
 from shardwise.formats.contents import Contents
-from shardwise.formats.errors import CheckpointError
+from shardwise.formats.errors import CheckpointError, some
 from shardwise.formats.huggingface import adapters
+from shardwise.formats.huggingface.folders import pretrained_files
 from shardwise.formats.huggingface.pretrained_models import may_convert, meta_model, with_dtype
+from shardwise.formats.huggingface.safetensors_reader import read_arrays
 from shardwise.formats.huggingface.safetensors_writer import CONFIG, file_parts, model_files
 from shardwise.formats.huggingface.source_layout import SourceLayout
 from shardwise.formats.io.json_files import read_json
@@ -50,6 +52,18 @@ def write_hf(
         files[folder / CONFIG] = [json.dumps(with_dtype(config, dtype.name), indent=2).encode()]
     write_files(files, progress)
     return notes
+
+
+def note_lacking(written: Path, model: Path) -> list[str]:
+    """Name the tensors in the folder `model` that `written` lacks, such as a tower's."""
+    try:
+        theirs, ours = (read_arrays(pretrained_files(folder)) for folder in (model, written))
+    except CheckpointError:  # Only a config is asked of `model`.
+        return []
+    # A base model's keys have no prefix, and a tied head need not be stored.
+    present = {*ours, *(key.partition(".")[2] for key in ours), "lm_head.weight"}
+    lacking = theirs.keys() - present
+    return [f"{model} also has {some(lacking)}, which the output lacks"] if lacking else []
 
 
 def _as_in_source(
