@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import PreTrainedTokenizerBase
 
 from shardwise.finetune import metrics, run
 from shardwise.finetune.options import Options
 from shardwise.finetune.output import recover_output, staged_output
+from shardwise.finetune.side_files import SideFiles
 from support.libraries import needs
 
 
@@ -49,7 +49,7 @@ def fail(*_, **__):
 
 def test_a_late_error_deletes_no_weights(finetune, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(PreTrainedTokenizerBase, "save_pretrained", fail)
+        patch.setattr(SideFiles, "write", fail)
         failed = finetune()
     (file,) = failed.out.glob("*/model.safetensors")
     assert f"the model is in {file.parent}" in failed.error

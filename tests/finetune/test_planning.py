@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, DeepseekV3Config, GenerationConfig, MixtralConfig
+from transformers import AutoModelForCausalLM, DeepseekV3Config, GenerationConfig
 
 from shardwise.cli import main
 from shardwise.finetune import config as run_config
@@ -173,16 +173,11 @@ def test_the_weights_that_the_config_names_are_the_ones_trained(finetune, model_
     assert all(torch.equal(trained[name], weight) for name, weight in named.items())
 
 
-def test_weights_that_need_conversion_are_opened_whole(finetune, model_dir, tmp_path):
-    config = MixtralConfig(
-        vocab_size=300,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        num_local_experts=2,
-    )
-    outcome = finetune(model=with_config(model_dir, tmp_path / "experts", config), params="cpu")
+def test_a_head_that_transformers_unties_is_opened_whole(finetune, model_dir, tmp_path):
+    folder = shutil.copytree(model_dir, tmp_path / "untied")
+    saved = load_file(model_dir / "model.safetensors")
+    saved["lm_head.weight"] = 2 * saved["model.embed_tokens.weight"]
+    save_file(saved, folder / "model.safetensors")
+    outcome = finetune(model=folder, params="cpu", steps=1, lr=1e-30)
     assert "loads the full model" in outcome.stdout
-    assert outcome.summary["held_out_loss_after"] < outcome.summary["held_out_loss_before"]
+    torch.testing.assert_close(outcome.weights, saved, atol=0, rtol=0)
