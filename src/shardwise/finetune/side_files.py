@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import utils
 from transformers.dynamic_module_utils import get_relative_imports
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, cached_file
 
 from shardwise.finetune.output import SUMMARY_NAME
 from shardwise.finetune.pretrained import Pretrained
@@ -29,7 +29,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER = (
     *(_TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model*"),
     *("special_tokens_map.json", "added_tokens.json"),
-    *(utils.CHAT_TEMPLATE_FILE, f"{utils.CHAT_TEMPLATE_DIR}/*.jinja"),
+    *(CHAT_TEMPLATE_FILE, f"{CHAT_TEMPLATE_DIR}/*.jinja"),
 )
 _PROCESSOR = (utils.IMAGE_PROCESSOR_NAME, utils.PROCESSOR_NAME, utils.VIDEO_PROCESSOR_NAME)
 _LEGACY_TEMPLATE = "chat_template.json"
@@ -148,12 +148,12 @@ def _as_list(value: Any) -> list[Any]:
 
 def _set_template(folder: Path, template: str) -> None:
     """Put the template that was trained on wherever a tokenizer or a processor looks for one."""
-    file, config = folder / utils.CHAT_TEMPLATE_FILE, folder / _TOKENIZER_CONFIG
+    file, config = folder / CHAT_TEMPLATE_FILE, folder / _TOKENIZER_CONFIG
     own = _read_if_valid(config).get("chat_template")
     if (file.read_text(encoding="utf-8") if file.exists() else own) != template:
         file.write_text(template, encoding="utf-8")
         _replace_template(config, template)
-    shutil.rmtree(folder / utils.CHAT_TEMPLATE_DIR, ignore_errors=True)
+    shutil.rmtree(folder / CHAT_TEMPLATE_DIR, ignore_errors=True)
     for name in (_LEGACY_TEMPLATE, utils.PROCESSOR_NAME):
         _replace_template(folder / name, template)
 

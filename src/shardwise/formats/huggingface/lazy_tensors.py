@@ -40,7 +40,7 @@ class LazyTensor(Tensor):
         kwargs, name = kwargs or {}, func.__name__
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             raise NotImplementedError(f"{name} changes a tensor in place")
-        result = Tensor.__torch_function__(func, (Tensor,), args, kwargs)  # type: ignore[no-untyped-call]
+        result = Tensor.__torch_function__(func, (Tensor,), args, kwargs)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if not (results and isinstance(results[0], Tensor)):
             return result  # such as a shape

@@ -54,8 +54,8 @@ class SourceLayout:
     def write(self, folder: Path) -> None:
         keys = {"renamed": self.renamed, "rearranged": self.rearranged}
         text = json.dumps({"class_name": self.class_name, **keys})
-        parts = {folder / LAYOUT: [text.encode()], folder / UNTRAINED: file_parts(self.untrained)}
-        write_files(parts, None)
+        tensors = file_parts(self.untrained)
+        write_files({folder / LAYOUT: [text.encode()], folder / UNTRAINED: tensors}, None)
 
     @classmethod
     def read(cls, folder: Path) -> "SourceLayout":
