@@ -99,13 +99,26 @@ def test_a_default_run_of_few_steps_says_what_to_pass(finetune, tmp_path):
     assert "--epochs 3" in warnings_of(run)
     assert "--packing none for up to 12 steps" in warnings_of(run)
     assert len(finetune(packing="none", **flags).summary["train_losses"]) == 12
-    assert not warnings_of(finetune(epochs=1, **flags))
+    assert "too few to learn much: pass more --epochs" in warnings_of(finetune(epochs=3, **flags))
+    assert not warnings_of(finetune(**flags | {"steps": 1}))
 
 
 @pytest.mark.parametrize(
     ("optimizer", "lr", "advised"),
-    [("apollo", None, True), ("galore", 2e-5, True), ("galore", 1e-4, False)],
+    [("apollo", None, True), ("galore", 1e-5, True), ("galore", 1e-4, False)],
 )
 def test_a_low_rank_optimizer_at_adamws_rate_is_told_its_own(finetune, optimizer, lr, advised):
     run = finetune(optimizer=optimizer, optimizer_args="rank=4", lr=lr, steps=1, held_out=0)
     assert ("try --lr 0.0003" in warnings_of(run)) == advised
+
+
+def test_the_rate_is_advised_for_dpo_and_for_a_deepspeed_config(finetune, tmp_path):
+    flags = {"optimizer": "apollo", "optimizer_args": "rank=4", "lr": None, "steps": 1}
+    (pairs := tmp_path / "pairs.jsonl").write_text(
+        (json.dumps({"prompt": "The", "chosen": " fog", "rejected": " oil"}) + "\n") * 4
+    )
+    dpo = finetune(objective="dpo", data=pairs, held_out=0, **flags)
+    assert "1e-06: try --lr 1.5e-05" in warnings_of(dpo)
+    config = tmp_path / "ds_config.json"
+    config.write_text(json.dumps({"optimizer": {"type": "AdamW", "params": {"lr": 5e-5}}}))
+    assert "5e-05: try --lr 0.0003" in warnings_of(finetune(deepspeed=config, **flags))

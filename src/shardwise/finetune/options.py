@@ -115,8 +115,11 @@ class Options(Request):
 
     @property
     def peak_lr(self) -> float:
-        usual = self.algorithm.lr / (_DPO_LR_DIVISOR if self.has_pairs else 1)
-        return float(f"{usual:g}") if self.lr is None else self.lr
+        return self.lr_for_objective(self.algorithm.lr) if self.lr is None else self.lr
+
+    def lr_for_objective(self, sft_lr: float) -> float:
+        """Return this objective's counterpart of a rate that suits supervised fine-tuning."""
+        return float(f"{sft_lr / (_DPO_LR_DIVISOR if self.has_pairs else 1):g}")
 
     @property
     def has_pairs(self) -> bool:
