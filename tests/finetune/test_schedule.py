@@ -77,6 +77,7 @@ def test_flags_override_the_length_and_curve_of_a_deepspeed_config(finetune, tmp
     assert "overruled by --epochs, --lr-schedule" in run.stdout
     steps = -(-run.summary["train_tokens"] // (16 * 4 * 4))
     assert logged_rates(run) == [0, 5e-3] + [1e-2] * (steps - 2)
+    assert logged_rates(finetune(deepspeed=config, lr_schedule="constant")) == [1e-2] * 4
 
 
 def test_a_resumed_run_names_a_changed_schedule(finetune):

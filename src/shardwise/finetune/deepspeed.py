@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardwise.finetune.options import LrSchedule
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig, read_config
 from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier, flag_of
@@ -22,6 +23,8 @@ def with_deepspeed_config(given: Mapping[str, Any]) -> dict[str, Any]:
         overruled.append("--epochs")
     if "lr_schedule" in given and config.curve:
         overruled.append("--lr-schedule")
+        if given["lr_schedule"] == LrSchedule.CONSTANT:
+            own.pop("warmup_steps", None)
     arguments = _optimizer_arguments(config, given) | parse_arguments(given.get("optimizer_args"))
     remarks = [
         *config.notes,
