@@ -225,6 +225,7 @@ def check_resumable(checkpoint: Contents, hyperparameters: Hyperparameters) -> s
         raise ValueError(f"cannot resume from {checkpoint.path}: {'; '.join(refused)}")
     if step > float(hyperparameters["--steps"]):
         raise ValueError(
-            f"{checkpoint.path} is past the end of --steps {hyperparameters['--steps']}"
+            f"{checkpoint.path} is past the end of --steps {hyperparameters['--steps']}: pass a "
+            "larger --steps or --epochs, which includes the steps already taken"
         )
     return "; ".join([f"{checkpoint.path}, after step {step}", *changes.values()])
