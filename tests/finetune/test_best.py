@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 
@@ -10,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise as sw
+from shardwise.cli import main
 from shardwise.finetune import run as run_module
 from shardwise.finetune.loop import TrainingLoop
+from shardwise.finetune.lr import Schedule
 
 # At a constant rate, a shorter run takes the same steps as the start of a longer one.
 FLAGS = {"steps": 8, "lr": 3e-2, "lr_schedule": "constant", "eval_every": 1}
@@ -160,6 +163,17 @@ def test_a_damaged_best_model_does_not_lose_the_last(finetune, flags, tmp_path):
     run = finetune("--keep-best", "--resume", **flags)
     assert "the last step's model is written" in run.stdout
     assert_same(run.weights, last.weights)
+
+
+def test_a_run_that_diverges_says_how_to_get_the_best_model(finetune, flags, monkeypatch, tmp_path):
+    expected = finetune(**flags | {"steps": 1}).weights
+    monkeypatch.setattr(Schedule, "lr", lambda _, step: 1e38 if step else FLAGS["lr"])
+    run = finetune("--keep-best", **flags)
+    assert "no model was written" in run.error
+    command = run.stdout.partition("run shardwise ")[2].splitlines()[0]
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(command)) == 0
+    assert_same(load_file("MODEL/model.safetensors"), expected)
 
 
 def test_needs_held_out_data(finetune):

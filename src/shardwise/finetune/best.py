@@ -5,6 +5,7 @@ atomically. So whenever a run is killed, the folder alone says what the best mod
 """
 
 import math
+import shlex
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -109,6 +110,15 @@ class BestModel:
             return last
         sw.load(self.path, self._loop.model)
         return best
+
+    def say_where_it_is(self) -> None:
+        """After a failure, such as a loss that diverged, say how to get the best model so far."""
+        if best := self._saved:
+            self._reporter.note(
+                "best",
+                f"step {best.step}, with a held-out loss of {best.loss:.4f}, is kept: to use it, "
+                f"run shardwise checkpoint convert {shlex.quote(str(self.path))} MODEL --to hf",
+            )
 
     def _verify(self) -> None:
         verify(open_checkpoint(self.path).checksums, rank(), world_size())

@@ -167,6 +167,10 @@ class _Run:
                 self._save_checkpoint()
                 self._say_how_to_resume(stop)
                 raise
+            except Exception:
+                if self._best:
+                    self._best.say_where_it_is()
+                raise
             # No checkpoint may be saved from here on, as the weights may be an earlier step's.
             held_out = self._choose_model(last) if last else {"held_out_loss_after": None}
             self._write_model(held_out | {"sample_after": self._sample("after")})
