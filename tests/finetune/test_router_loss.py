@@ -108,6 +108,14 @@ def test_a_model_without_the_loss_refuses_the_flag(finetune):
     assert "no balancing loss for LlamaForCausalLM" in finetune(router_aux_loss=0.1).error
 
 
+def test_a_config_that_asks_for_a_loss_that_the_model_lacks_is_told_so(finetune, experts, flags):
+    run = finetune(
+        **flags | {"batch_size": 2}, model=experts("llama4_text", output_router_logits=True)
+    )
+    assert "router_aux_loss" not in first_step(run)
+    assert "transformers has none" in run.stdout
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("stage", [1, 3])
 def test_two_ranks_with_a_dummy_row(finetune, torchrun, experts, flags, stage):

@@ -198,7 +198,9 @@ class TrainingLoop:
             found = find_router_loss(self.model, device, weight, is_required=bool(given))
         if found:
             reporter.note("router", f"the balancing loss is added, with a weight of {weight:g}")
-        elif given is None and not weight and (usual := configured_weight(unwrap(self.model))):
+        elif weight:
+            reporter.note("router", "no balancing loss is added, as transformers has none for it")
+        elif given is None and (usual := configured_weight(unwrap(self.model))):
             reporter.note(
                 "router",
                 "no balancing loss is added; to add it with the weight that the model's config "
