@@ -197,6 +197,27 @@ def test_a_loss_that_is_not_scaled_once_is_refused():
         scaler.step(optimizer)
 
 
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+@pytest.mark.parametrize("keywords", [{}, {"overlap": "forward"}], ids=str)
+def test_torchs_clipping_of_scaled_gradients_is_refused(clip, keywords):
+    def start():
+        model, scaling = build(), sw.LossScaling(init_scale=1024)
+        return model, sw.AdamW(model.parameters(), model=model, loss_scaling=scaling, **keywords)
+
+    (model, optimizer), untouched = start(), start()
+    for step in range(2):
+        for loss in losses(model, step):
+            optimizer.scale_loss(loss).backward()
+        with pytest.raises(RuntimeError, match="give the optimizer max_grad_norm"):
+            clip(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), math.inf)  # which only measures
+        optimizer.step()
+        optimizer.zero_grad()
+    train(*untouched, range(2))
+    torch.testing.assert_close(masters_of(model, optimizer), masters_of(*untouched), atol=0, rtol=0)
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
+
+
 def test_what_cannot_be_scaled_is_refused_by_name():
     model = build()
     with pytest.raises(ValueError, match="loss_scaling cannot be combined with overlap='backward'"):

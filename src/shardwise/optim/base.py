@@ -138,10 +138,7 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             loss: A micro-batch's loss. Every loss of a step must go through this method.
         """
-        if (scaler := self.step_runner.loss_scaler) is None:
-            return loss
-        scaler.has_scaled_loss = True
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
+        return self.step_runner.scale_loss(loss)
 
     def memory(self) -> dict[str, int]:
         """The bytes of state that this process holds, or will hold, on each tier.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise.parallel.internals import without_torch_function
 from shardwise.parallel.recovery import drop_unreduced_gradients, recover_all
 from shardwise.schedule.attach.hook_set import HookSet
+from shardwise.schedule.attach.scaled_grads import guard_scaled_gradients, release_scaled_gradients
 from shardwise.schedule.loss_scaling import LossScaler
 from shardwise.schedule.rule import Chunk, Needs, Rule, Update
 from shardwise.schedule.rule_checks import try_update
@@ -59,6 +60,8 @@ class StepRunner:
         self.loss_scaler = LossScaler(scaling, groups) if scaling else None
         self._groups = groups
         self._is_secondary = is_secondary
+        # Otherwise `TakenGradients` watches them.
+        self._leaves_scaled_grads = bool(scaling) and not settings.takes_gradients_in_backward
         names = None if rule.calls_update else self.option_names
         self._read_options = lambda: read_options(groups(), names)
         self._plans = PlanCache()
@@ -114,12 +117,22 @@ class StepRunner:
                 )
         return True
 
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if (scaler := self.loss_scaler) is None:
+            return loss
+        scaler.has_scaled_loss = True
+        if self._leaves_scaled_grads:
+            guard_scaled_gradients(self._groups())
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * scaler.state.loss_scale
+
     def step(self, *, only_if_nonzero: bool = False) -> None:
         """Update every parameter that has a gradient.
 
         Args:
             only_if_nonzero: Make no step if all gradients are zero.
         """
+        if self._leaves_scaled_grads:
+            release_scaled_gradients(self._groups())
         self._zero1.wait()
         self._failure.check()
         options, in_backward = self._read_options(), self.gradients.in_backward
@@ -194,6 +207,8 @@ class StepRunner:
 
     def zero_grad(self) -> None:
         """Clear what `.grad` does not show, also after a forward or backward that has raised."""
+        if self._leaves_scaled_grads:
+            release_scaled_gradients(self._groups())
         recover_all()
         drop_unreduced_gradients(self.param_states)
         self.hooks.taken.clear()
