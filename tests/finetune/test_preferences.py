@@ -374,3 +374,24 @@ def test_the_planner_counts_two_sequences_for_a_pair(model_dir, capsys):
     assert "--objective dpo" in pairs[0]["command"]
     odd = plans("--objective=dpo", "--batch-size=5", "--micro-batch-size=3")
     assert {plan["forward_batch_size"] % 2 for plan in pairs + odd} == {0}
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_resume_exactly_and_share_the_cache(torchrun, flags):
+    flags |= {"stage": 3, "micro_batch_size": 1, "forward_batch_size": 4, "save_every": 2}
+    whole = torchrun(2, **flags).finish()
+    cached = torchrun(2, **flags).finish()
+    shutil.rmtree(flags["cache_dir"])
+    resumed = torchrun(2, **flags, resume_from=whole.out / "checkpoints/step-2").finish()
+    for outcome in (cached, resumed):
+        torch.testing.assert_close(outcome.weights, whole.weights, atol=0, rtol=0)
+        assert "scoring" not in outcome.stdout
+    assert "scoring" in whole.stdout
+
+
+def test_changed_pairs_are_scored_again_and_cannot_resume(finetune, flags, records):
+    flags |= {"steps": 2, "save_every": 1}
+    first = finetune(**flags)
+    write(flags["data"], [r | {"chosen": r["rejected"], "rejected": r["chosen"]} for r in records])
+    assert logged(finetune(**flags), "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert "--data" in finetune(**flags, resume_from=first.out / "checkpoints/step-1").error
