@@ -195,6 +195,11 @@ def _require_same_on_all_ranks(hyperparameters: Hyperparameters) -> None:
 
 def _require_support(meta_model: PreTrainedModel, placement: Placement) -> None:
     name, stage = type(meta_model).__name__, placement.stage
+    if stage in (2, 3) and any(hasattr(each, "backward_pass") for each in meta_model.modules()):
+        raise ValueError(
+            f"{name} runs its blocks' backward itself, so stage {stage} cannot gather their "
+            "weights for it: pass --params device, with --stage 0 or 1"
+        )
     if stage in (2, 3) and getattr(meta_model.config.get_text_config(), "layerdrop", None):
         raise ValueError(
             f"{name} skips blocks at random, but stage {stage} needs every rank to run the same "

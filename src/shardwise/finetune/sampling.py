@@ -57,7 +57,14 @@ def generate(
     name = "cache" if "cache" in takes else "past_key_values"  # transformers is renaming it
     tokens, unseen = list(prompt), prompt
     while len(tokens) < len(prompt) + count:
-        output = model(input_ids=torch.tensor([unseen], device=device), use_cache=True, **keywords)
+        inputs = torch.tensor([unseen], device=device)
+        try:
+            output = model(input_ids=inputs, use_cache=True, **keywords)
+        except (AttributeError, RuntimeError, ValueError) as error:
+            raise RuntimeError(
+                f"{type(unwrap(model)).__name__} failed to generate a sample: "
+                "pass --sample-tokens 0 to train without one"
+            ) from error
         tokens.append(on_first_rank(output.logits[0, -1].argmax().item))
         if tokens[-1] in stops:
             break
