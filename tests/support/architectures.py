@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 VOCABULARY = 96
 
-_SIZES = {
+SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCABULARY),
     **dict.fromkeys(("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"), 32),
     **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"), 48),
@@ -59,7 +59,7 @@ def tiny_config(model_type, **changes):
     """The type's default config, but tiny and with no dropout."""
     kind = CONFIG_MAPPING[model_type]
     names = inspect.signature(kind).parameters
-    sizes = {name: size for name, size in _SIZES.items() if name in names}
+    sizes = {name: size for name, size in SIZES.items() if name in names}
     dropouts = {name: 0.0 for name in names if "dropout" in name or name.endswith("pdrop")}
     return kind(**sizes | dropouts | _PARTICULARS.get(model_type, {}) | changes)
 
