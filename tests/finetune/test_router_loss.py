@@ -82,7 +82,7 @@ def test_loss_and_gradients_are_those_of_the_whole_batch(
 def test_float16_scales_it_with_the_rest_of_the_loss(finetune, experts, flags):
     flags |= {"model": experts(), "seq_len": 40, "packing": "none", "max_grad_norm": 1}
     plain = first_step(finetune(**flags))
-    flags |= {"router_aux_loss": 2, "micro_batch_size": 2}
+    flags |= {"router_aux_loss": 8, "micro_batch_size": 2}
     half, full = first_step(finetune(**flags, dtype="float16")), first_step(finetune(**flags))
     assert full["grad_norm"] > 1.1 * plain["grad_norm"]
     for name in ("router_aux_loss", "grad_norm"):
