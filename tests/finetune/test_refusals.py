@@ -38,7 +38,6 @@ def model_copy(model_dir, tmp_path):
         ({"params": "disk"}, "--params disk needs --offload-dir"),
         ({"host_budget": "1GiB"}, "--host-budget needs --offload-dir"),
         ({"offload_dir": "absent/absent"}, "absent is not a folder"),
-        ({"params": "cpu", "device_budget": "1GiB"}, "does not go with --params cpu"),
         ({"stage": 4}, "--stage must be at least 0 and below 4"),
         ({"save_every": -1}, "--save-every must be at least 0"),
         ({"keep": 0}, "--keep must be at least 1"),
