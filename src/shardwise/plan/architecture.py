@@ -64,14 +64,13 @@ class Architecture:
             raise self._error(
                 f"a {config.model_type} with an encoder is not a causal language model"
             )
-        is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING
-        named = config.architectures or ()
-        if is_causal and MODEL_FOR_CAUSAL_LM_MAPPING[kind].__name__ in named:
+        causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+        if causal and causal.__name__ in (config.architectures or ()):
             return AutoModelForCausalLM
         # For some of these, `AutoModelForCausalLM` builds a text model of another type.
         if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING and "text_config" in config.sub_configs:
             return AutoModelForMultimodalLM
-        if not is_causal:
+        if not causal:
             raise self._error(f"a {config.model_type} is not a causal language model")
         return AutoModelForCausalLM
 

@@ -35,8 +35,8 @@ def leave_out_towers(model: PreTrainedModel) -> None:
     # Some models, such as Phi-4-multimodal, have their towers inside the text model.
     configs = [getattr(model.config, key, None) for key in _TOWER_CONFIGS]
     towers = tuple(type(each) for each in configs if hasattr(each, "model_type"))
-    while name := next(_modules_with_config(model, towers), None):
-        _leave_out(model, name)
+    while tower := next(_modules_with_config(model, towers), None):
+        _leave_out(model, tower)
 
 
 def left_out(model: nn.Module) -> dict[str, int]:
