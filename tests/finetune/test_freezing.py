@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise.finetune import loop
+from shardwise.plan.freezing import freeze
+from shardwise.plan.request import Request
 from support.model_types import auto_class, tiny_model
 from support.training import assert_identical
 
@@ -57,8 +59,26 @@ def test_freeze_takes_from_what_train_only_leaves(finetune, model_dir):
 
 
 @pytest.mark.parametrize(
+    ("pattern", "blocks"),
+    [
+        ("layers.[0-15]", range(16)),
+        ("layers.[8-11].weight", range(8, 12)),
+        ("[0,18-19]", [0, 18, 19]),
+        ("layers.[2-4]", [2, 3, 4]),
+        ("layers.1[0-2]", [10, 11, 12]),
+        ("layers.?", range(10)),
+    ],
+)
+def test_a_range_of_blocks_is_read_as_numbers(pattern, blocks):
+    layers = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(20))
+    freeze(torch.nn.ModuleDict({"layers": layers}), Request(freeze=[pattern]))
+    assert [n for n, layer in enumerate(layers) if not layer.weight.requires_grad] == list(blocks)
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--freeze=layers.[10]"], "[10] could be one number or several digits"),
         (["--freeze=mlp", "--freeze=embed_token"], "matches no parameter: did you mean embed_tok"),
         (["--train-only=layers.2"], "--train-only 'layers.2' matches no parameter"),
         (["--freeze="], "--freeze '' matches no parameter"),

@@ -1,5 +1,6 @@
 """Freeze the parameters that `--freeze` and `--train-only` say are not to be trained."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -8,6 +9,10 @@ from torch import nn
 
 from shardwise.plan.request import Request
 from shardwise.plan.towers import left_out
+
+# A whole part such as `[8-15]` or `[0,30-31]`, which the shell's rules would read digit by digit.
+_NUMBERS = re.compile(r"(?<![^.])\[(\d+(?:-\d+)?(?:, ?\d+(?:-\d+)?)+|\d+-\d+)\](?![^.])")
+_DIGITS_IN_BRACKETS = re.compile(r"\[[^\]]*\d\d[^\]]*\]")
 
 
 def freeze(model: nn.Module, request: Request) -> None:
@@ -18,6 +23,11 @@ def freeze(model: nn.Module, request: Request) -> None:
     def matched(flag: str, patterns: Iterable[str]) -> set[nn.Parameter]:
         found: set[nn.Parameter] = set()
         for pattern in patterns:
+            if unclear := _DIGITS_IN_BRACKETS.search(_NUMBERS.sub("", pattern)):
+                raise ValueError(
+                    f"{flag} {pattern!r}: {unclear[0]} could be one number or several digits. "
+                    "Name blocks as in layers.12, layers.[1,2] or layers.[8-15]"
+                )
             names = [name for name in parameters if _matches(name, pattern)]
             tower = next((name for name in towers if _matches(name, pattern)), None)
             if not names and not tower:
@@ -43,7 +53,18 @@ def freeze(model: nn.Module, request: Request) -> None:
 
 def _matches(name: str, pattern: str) -> bool:
     """Match whole parts between dots, so that `layers.1` is not also `layers.10`."""
+    if listed := _NUMBERS.search(pattern):
+        return any(
+            _matches(name, _NUMBERS.sub(part, pattern, count=1))
+            for part in name.split(".")
+            if part.isdecimal() and _is_listed(int(part), listed[1])
+        )
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def _is_listed(number: int, ranges: str) -> bool:
+    ends = (each.split("-") for each in ranges.split(","))
+    return any(int(each[0]) <= number <= int(each[-1]) for each in ends)
 
 
 def _advice(pattern: str, names: list[str]) -> str:
