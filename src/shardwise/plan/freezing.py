@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from shardwise.plan.request import Request
-from shardwise.plan.towers import left_out
+from shardwise.plan.towers import LeftOut, left_out
 
 # A whole part such as `[8-15]` or `[0,30-31]`, which the shell's rules would read digit by digit.
 _NUMBERS = re.compile(r"(?<![^.])\[(\d+(?:-\d+)?(?:, ?\d+(?:-\d+)?)+|\d+-\d+)\](?![^.])")
@@ -18,7 +18,7 @@ _DIGITS_IN_BRACKETS = re.compile(r"\[[^\]]*\d\d[^\]]*\]")
 def freeze(model: nn.Module, request: Request) -> None:
     """Clear `requires_grad` as the flags say. A tied parameter is matched by any of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    towers = left_out(model)
+    towers = [module.name for module in model.modules() if isinstance(module, LeftOut)]
 
     def matched(flag: str, patterns: Iterable[str]) -> set[nn.Parameter]:
         found: set[nn.Parameter] = set()
@@ -29,16 +29,10 @@ def freeze(model: nn.Module, request: Request) -> None:
                     "Name blocks as in layers.12, layers.[1,2] or layers.[8-15]"
                 )
             names = [name for name in parameters if _matches(name, pattern)]
-            tower = next((name for name in towers if _matches(name, pattern)), None)
-            if not names and not tower:
-                raise ValueError(
-                    f"{flag} {pattern!r} matches no parameter: {_advice(pattern, list(parameters))}"
-                )
-            if not names and flag == "--train-only":
-                raise ValueError(
-                    f"{flag} {pattern!r} matches only parameters that text cannot train, "
-                    f"such as {tower}"
-                )
+            # Asking to freeze a tower is harmless. But `attn` is meant for the text's `self_attn`.
+            freezes_tower = flag == "--freeze" and any(_matches(each, pattern) for each in towers)
+            if not names and not freezes_tower:
+                raise ValueError(f"{flag} {pattern!r} {_why_unmatched(model, pattern)}")
             found.update(parameters[name] for name in names)
         return found
 
@@ -67,10 +61,14 @@ def _is_listed(number: int, ranges: str) -> bool:
     return any(int(each[0]) <= number <= int(each[-1]) for each in ends)
 
 
-def _advice(pattern: str, names: list[str]) -> str:
-    parts = {part for name in names for part in name.split(".")}
-    close = get_close_matches(pattern, parts, n=1)
-    return (f"did you mean {close[0]}? " if close else "") + (
-        "A pattern is one or more whole parts of a name such as "
+def _why_unmatched(model: nn.Module, pattern: str) -> str:
+    cause = "matches no parameter"
+    if name := next((name for name in left_out(model) if _matches(name, pattern)), None):
+        cause = f"matches only parameters that text cannot train, such as {name}"
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    close = get_close_matches(pattern, {part for name in names for part in name.split(".")}, n=1)
+    guess = f"did you mean {close[0]}? " if close else ""
+    return (
+        f"{cause}: {guess}A pattern is one or more whole parts of a name such as "
         f"{names[len(names) // 2]}, with the wildcards *, ? and [0-9]"
     )
