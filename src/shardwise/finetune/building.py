@@ -144,6 +144,7 @@ def _allocate_parameters(meta_model: nn.Module, device: torch.device) -> None:
 def _prepare(config: RunConfig, model: PreTrainedModel) -> PreTrainedModel:
     placement = config.placement
     freeze(model, config.options)
+    _keep_experts_grouped(model)
     if placement.activation_checkpointing:
         size, offload = placement.micro_batch_size, placement.offload_activations
         sw.recompute(model, micro_batch_size=size, offload=offload)
@@ -152,6 +153,13 @@ def _prepare(config: RunConfig, model: PreTrainedModel) -> PreTrainedModel:
         attend_by_segment(model)
     model.eval()  # as `from_pretrained` leaves it
     return model
+
+
+def _keep_experts_grouped(model: nn.Module) -> None:
+    """Stop a pass without gradients from copying an expert for each token, which no plan counts."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.config._experts_implementation == "auto":
+            module.set_experts_implementation({"": "grouped_mm"})
 
 
 def _shard_or_move(config: RunConfig, model: nn.Module) -> nn.Module:
