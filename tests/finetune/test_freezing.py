@@ -145,6 +145,11 @@ def test_a_tower_cannot_be_trained(finetune, model_dir, tmp_path):
     assert "images" in finetune(model=source, data=data).error
 
 
+def test_training_only_unused_weights_is_refused(finetune, model_dir, tmp_path):
+    source = save_tiny("bart", model_dir, tmp_path / "source")
+    assert "does not use on text" in finetune(model=source, train_only="encoder_attn").error
+
+
 def test_what_a_class_freezes_stays_frozen_in_a_pickled_model(finetune, model_dir, tmp_path, built):
     source = save_tiny("marian", model_dir, tmp_path / "source")
     torch.save(load_file(source / FILE), source / "pytorch_model.bin")

@@ -63,6 +63,11 @@ class ForwardBatchRunner:
                     metrics[_ROUTER_METRIC] = metrics.get(_ROUTER_METRIC, 0) + share.detach()
                 del output  # It holds the graph of the model's own balancing loss.
                 if torch.is_grad_enabled():
+                    if not loss.requires_grad:
+                        raise ValueError(
+                            "--freeze and --train-only leave only parameters that this model "
+                            "does not use on text, so there is nothing to train"
+                        )
                     self.optimizer.scale_loss(loss).backward()
                     loss = loss.detach()
             losses.append(loss)
