@@ -139,7 +139,7 @@ def test_a_tower_cannot_be_trained(finetune, model_dir, tmp_path):
     assert "that text cannot train" in finetune(model=source, train_only="vision_tower").error
     # Only the tower calls it so: the text's is `self_attn`, and would be trained unnoticed.
     assert "that text cannot train" in finetune(model=source, freeze="attention").error
-    assert finetune("--dry-run", model=source, freeze="vision_tower").status == 0
+    assert finetune(model=source, freeze="vision_tower", steps=1).status == 0
     data = tmp_path / "images.jsonl"
     data.write_text(json.dumps({"prompt": "What?", "completion": "A lamp.", "images": ["a.png"]}))
     assert "images" in finetune(model=source, data=data).error
