@@ -1,10 +1,12 @@
 """The methods of tensors and storages that a CPU build of torch lacks for CUDA, or hides."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from simulated_gpu.checks import Operand, machine
 from simulated_gpu.native import on_host
@@ -61,6 +63,28 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
     return out
 
 
+def _with_host_kernel(name: str) -> Callable[..., Any]:
+    """For an operator that picks a kernel by device, and on CUDA one that a CPU build lacks."""
+
+    def operator(*arguments: Any) -> Any:
+        inputs = [each for each in arguments if isinstance(each, Tensor)]
+        computed = getattr(torch.ops.aten, name)(*tree_map_only(Tensor, on_host, arguments))
+        operands = [Operand.of(each, False) for each in inputs]
+
+        def to_device(tensor: Tensor) -> Tensor:
+            out = inputs[0].new_empty(tensor.shape, dtype=tensor.dtype)
+            on_host(out).copy_(tensor)
+            operands.append(Operand.of(out, True))
+            return out
+
+        outputs = tree_map_only(Tensor, to_device, computed)
+        with machine.locked():
+            machine.operate(name, operands)
+        return outputs
+
+    return operator
+
+
 def install() -> None:
     _watch_as_read("numpy")
     _watch_as_read("tolist")
@@ -69,3 +93,5 @@ def install() -> None:
     _aten.impl("mm.dtype", _mm_into_dtype, "CUDA")
     with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
         _aten.impl("histc", _histc, "CUDA")
+        for name in ("convolution", "convolution_backward"):
+            _aten.impl(name, _with_host_kernel(name), "CUDA")
