@@ -49,7 +49,8 @@ def shapes_by_position(saved: Mapping[str, Any]) -> Signatures:
         state = saved.get("state") or {}
         entry = state.get(key) or state.get(str(key)) or {}
         arrays = [v for name, v in entry.items() if isinstance(v, Array) and name != "step"]
-        return getattr(entry.get("exp_avg", arrays[0] if arrays else None), "shape", None)
+        fullest = max(arrays, key=lambda array: len(array.shape), default=None)  # not a scalar
+        return getattr(entry.get("exp_avg", fullest), "shape", None)
 
     return [[shape(key) for key in group["params"]] for group in saved["param_groups"]]
 
