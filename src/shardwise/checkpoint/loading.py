@@ -173,6 +173,7 @@ class _Load:
             for group, options in zip(optimizer.param_groups, saved, strict=True):
                 rule.check({**group, **options})
                 foreign = {"bias_correction", "step", *rule.torch_options} - group.keys()
+                foreign -= set(rule.group_state)
                 unwanted = {"params", "param_names", *foreign}
                 self._groups.append({k: v for k, v in options.items() if k not in unwanted})
             optimizer.step_runner.binding.require_same_shapes(
@@ -196,7 +197,7 @@ class _Load:
             raise ValueError(f"{name} {error}") from None
         if foreign := entry.keys() & (MASTER_EXTRA_NAMES - param_state.spec.fields.keys()):
             raise ValueError(f"{name} has a {min(foreign)}, which is for another type of weight")
-        self._progress[name] = read_step(to_torch(entry["step"]), name), aux_state
+        self._progress[name] = read_step(to_torch(entry.get("step", 1)), name), aux_state
         own = {
             key: LiveTensor.of(param_state.spec.layout_of(key), t)
             for key, t in param_state.portable_tensors().items()

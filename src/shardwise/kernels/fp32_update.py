@@ -29,6 +29,11 @@ class StoredRows(NamedTuple):
         state = {name: tensor.clone() for name, tensor in self.state.items()}
         return StoredRows(self.weight.clone(), master_extra, state)
 
+    def take_if(self, condition: Tensor, other: "StoredRows") -> None:
+        """Copy `other` if the one value of `condition` is true. The host does not wait for it."""
+        for new, old in zip(other.tensors(), self.tensors(), strict=True):
+            torch.where(condition, new, old, out=old)
+
 
 def update_in_fp32(
     update: Fp32Update,
@@ -78,9 +83,7 @@ def update_in_fp32(
             codes.encode(values, coded, scales, noise(name) % codes.NOISE_LEVELS)
 
     if grad_sq_norm is not None:
-        is_finite = grad_sq_norm.isfinite()
-        for new, old in zip(written.tensors(), rows.tensors(), strict=True):
-            torch.where(is_finite, new, old, out=old)
+        rows.take_if(grad_sq_norm.isfinite(), written)
 
 
 def _decode(stored: Mapping[str, Tensor], name: str) -> Tensor:

@@ -50,7 +50,7 @@ class Loaded(NamedTuple):
                     own.copy_(convert_remainder(value, own.dtype))
             elif value is None and (not given or name in MASTER_EXTRA_NAMES):
                 with paging.visiting(own, writing=True):
-                    own.zero_()
+                    own.fill_(self.param_state.spec.initial(name))
 
 
 def _recode(name: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
@@ -162,7 +162,9 @@ def _check_entry(param_state: ParamState, entry: Mapping[str, Any]) -> Loaded:
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
         tensors[name] = local.contiguous().view(torch.int16).squeeze(-1) if in_pairs else local
-    return Loaded(param_state, read_step(entry["step"], param_state.spec.name), aux_state, tensors)
+    return Loaded(
+        param_state, read_step(entry.get("step", 1), param_state.spec.name), aux_state, tensors
+    )
 
 
 def _check_tensor(what: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

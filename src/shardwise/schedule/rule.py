@@ -32,7 +32,7 @@ _CLIP_EPS = 1e-6
 
 
 class State(NamedTuple):
-    """Declares one state tensor of a `Rule`. It has a value for each weight, and starts at zero.
+    """Declares one state tensor of a `Rule`. It has a value for each weight.
 
     Args:
         dtype: The type in which the tensor is stored, and which `Rule.update` sees.
@@ -43,12 +43,14 @@ class State(NamedTuple):
             and "gradients" is kept wherever gradients are summed.
         low_rank_shape: For a rule with `apply_low_rank`: the tensor has this shape, and not the
             parameter's.
+        initial: The value before the first step. State with `codes` must start at zero.
     """
 
     dtype: torch.dtype = torch.float32
     codes: torch.dtype | None = None
     location: Location = "storage"
     low_rank_shape: torch.Size | None = None
+    initial: float = 0
 
 
 class ParamInfo(NamedTuple):
@@ -94,6 +96,8 @@ class Needs(NamedTuple):
     is_fused: bool = False
     #: Raises `ValueError` for loaded aux state that would be unsafe to use.
     check_aux_state: Callable[[AuxState], None] | None = None
+    #: If False, saved state may lack "step", as that of torch's SGD does. It then counts as 1.
+    needs_step: bool = True
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -166,6 +170,9 @@ class Rule:
     #: Checkpoints hold them, so that torch's optimizer can resume from ours.
     torch_options: Options = MappingProxyType({})
 
+    #: Keys that steps add to the parameter groups, and that a load must therefore keep.
+    group_state: Collection[str] = ()
+
     #: Maps a gradient and its weight to the tensor that counts in the global norm instead.
     reweigh: Callable[[Tensor, Tensor], Tensor] | None = None
 
@@ -198,6 +205,14 @@ class Rule:
     def calls_update(self) -> bool:
         """Whether this rule relies on the default `apply`."""
         return type(self).apply is Rule.apply
+
+    @property
+    def is_plain_torch(self) -> bool:
+        """Whether `apply` runs a user's torch code, and not a kernel of ours.
+
+        It then sees all of a group's options, and gets slices of one size on every tier.
+        """
+        return self.calls_update
 
     def apply(self, chunk: Chunk) -> None:
         """Update weights and state as they are stored. The default calls `update` on each slice.

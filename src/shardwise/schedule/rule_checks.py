@@ -31,8 +31,18 @@ def check_rule(rule: object) -> None:
         raise TypeError(f"{kind} must define update(param, grad, state, group, step)")
     if rule.calls_update and type(rule).needs is not Rule.needs:
         raise TypeError(f"{kind} overrides needs(), so it must override apply() and not update()")
-    taken = {key for name in rule.state for key in (*coded_names(name), hot_name(name))}
+    check_state(kind, rule.state)
     for name, state in rule.state.items():
+        if rule.calls_update and state.low_rank_shape is not None:
+            raise ValueError(
+                f"{kind}.state[{name!r}] has a low_rank_shape, which update() cannot be given"
+            )
+
+
+def check_state(kind: str, declared: Mapping[str, State]) -> None:
+    """Check that the state which the class `kind` keeps can be stored."""
+    taken = {key for name in declared for key in (*coded_names(name), hot_name(name))}
+    for name, state in declared.items():
         what = f"{kind}.state[{name!r}]"
         if not isinstance(state, State):
             raise TypeError(f"{what} must be a shardwise.State, not {state!r}")
@@ -44,8 +54,8 @@ def check_rule(rule: object) -> None:
             raise ValueError(f"{what} has codes={state.codes}; use torch.int8 or torch.uint8")
         if state.codes and state.dtype != torch.float32:
             raise ValueError(f"{what} has codes, so its dtype must be torch.float32")
-        if rule.calls_update and state.low_rank_shape is not None:
-            raise ValueError(f"{what} has a low_rank_shape, which update() cannot be given")
+        if state.codes and state.initial:
+            raise ValueError(f"{what} has codes, so its initial value must be 0")
 
 
 def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
@@ -60,7 +70,7 @@ def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
     device = next((param.device for param in params if param.is_cuda), torch.device("cpu"))
     for shape in {(6, 8) if param.ndim > 1 else (6,) for param in params}:
         whole, parts = (_train(rule, options, device, shape, rows) for rows in ([6], [2, 4]))
-        if not all(_agree(whole[name], parts[name]) for name in whole):
+        if not all(agree(whole[name], parts[name]) for name in whole):
             raise ValueError(
                 f"{kind}.update gives other results when a parameter's rows come in two calls. "
                 "Parameters are sliced and sharded by rows, so it cannot use a norm, sum or shape "
@@ -90,7 +100,10 @@ def _train(
     drawn = torch.randn((1 + len(_GRAD_SCALES), *shape), generator=generator, device="cpu")
     first, *grads = drawn.to(device, torch.float32)
     weight = first.clone()
-    state = {name: weight.new_zeros(shape, dtype=each.dtype) for name, each in rule.state.items()}
+    state = {
+        name: weight.new_full(shape, each.initial, dtype=each.dtype)
+        for name, each in rule.state.items()
+    }
     for step, (grad, scale) in enumerate(zip(grads, _GRAD_SCALES, strict=True), start=1):
         for part, grad_part, *values in zip(
             *(tensor.split(rows) for tensor in (weight, grad, *state.values())), strict=True
@@ -108,8 +121,8 @@ def _train(
     return {"": weight - first, **state}
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
-    """Up to the rounding in which torch's vector and scalar code differ."""
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal, up to the rounding in which torch's vector and scalar code differ."""
     tolerance = 1e-2 if first.element_size() == 2 else 1e-4
     first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
     # The last term is for a change that is no larger than the weights' own rounding.

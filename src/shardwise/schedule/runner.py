@@ -62,7 +62,7 @@ class StepRunner:
         self._is_secondary = is_secondary
         # Otherwise `TakenGradients` watches them.
         self._leaves_scaled_grads = bool(scaling) and not settings.takes_gradients_in_backward
-        names = None if rule.calls_update else self.option_names
+        names = None if rule.is_plain_torch else self.option_names
         self._read_options = lambda: read_options(groups(), names)
         self._plans = PlanCache()
         self.binding = Binding(rule, settings, model, on_change=self._plans.clear)

@@ -35,6 +35,11 @@ def read_aux_state(needs: Needs, layout: Layout, read: Callable[[str], object]) 
     aux_state: dict[str, Any] = {}
     for name, first in needs.aux_state.items():
         value = read(name)
+        if not isinstance(first, Tensor):  # Other libraries' optimizers save numbers in any form.
+            if isinstance(value, Tensor) and value.shape == (1,):
+                value = value[0]
+            elif type(value) in (int, float):
+                value = aux_state_tensors({name: value})[name]
         like = first if isinstance(first, Tensor) else aux_state_tensors({name: first})[name]
         if not (
             isinstance(value, Tensor)

@@ -174,9 +174,9 @@ class Binding:
             elif state.spec.layout == layout and state.follow_parameter():
                 kept.append(state)
                 continue
-            priority, calls_update = priorities.get(id(param), 0), self._rule.calls_update
+            priority, is_plain_torch = priorities.get(id(param), 0), self._rule.is_plain_torch
             spec = StateSpec.of(
-                name, layout, param.dtype, needs, self._settings, priority, calls_update
+                name, layout, param.dtype, needs, self._settings, priority, is_plain_torch
             )
             unbound.append(_Unbound(param, spec, state))
         return kept, self._assign_tiers(kept, sorted(unbound, key=lambda u: u.spec.priority))

@@ -60,6 +60,9 @@ class ParamState:
         self._is_sharded = spec.layout.sharding is not None
 
         self.set_progress(0, self.first_aux_state)
+        for name in filter(spec.initial, spec.fields):  # New memory holds zeros.
+            with paging.visiting(tensor := self.extents[name].tensor(), writing=True):
+                tensor.fill_(spec.initial(name))
         self.tile = slices.tile_numel(spec.layout)
         # For each tile, the sum of the squares of the last gradient.
         tiles = -(-self.weight.numel() // self.tile)
@@ -114,7 +117,7 @@ class ParamState:
         for name, tensor in self.tensors().items():
             if name not in MASTER_EXTRA_NAMES:
                 with paging.visiting(tensor, writing=True):
-                    tensor.zero_()
+                    tensor.fill_(self.spec.initial(name))
 
     def tensors(self) -> dict[str, Tensor]:
         """Aliases of the stored state, in the shape of the local rows. A file is mapped."""
@@ -212,7 +215,7 @@ class ParamState:
         layout = spec.layout_of(next(iter(fields))) if is_low_rank else spec.layout
         if not (self.is_contiguous or is_low_rank) or not self.needs_buffers:
             numel = layout.local_shape.numel()
-        elif spec.calls_update:
+        elif spec.is_plain_torch:
             numel = slices.numel_in_an_update(layout, self.device)
         else:
             nbytes = sum(self.extents[name].nbytes for name in fields)

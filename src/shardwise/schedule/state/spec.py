@@ -104,7 +104,7 @@ def fields_of(
 def saved_fields(needs: Needs, shape: torch.Size, found: Collection[str]) -> dict[str, Field]:
     """The fields of state that was saved under the names `found`, in either precision."""
     exact, compact = (_state_fields(needs, shape, each) for each in ("exact", "compact"))
-    names = set(found) - MASTER_EXTRA_NAMES
+    names = set(found) - MASTER_EXTRA_NAMES | (set() if needs.needs_step else {"step"})
     for fields in (exact, compact):
         if names == {"step", *needs.aux_state, *fields}:
             return fields
@@ -121,7 +121,7 @@ class StateSpec:
     fields: Mapping[str, Field]
     grad_sum: Field | None  # if gradients are offloaded
     priority: int  # of its tasks; lower goes first
-    calls_update: bool  # see `Rule.calls_update`
+    is_plain_torch: bool  # see `Rule.is_plain_torch`
     tier: Tier = "device"  # of the fields whose location is "storage"
 
     @classmethod
@@ -133,7 +133,7 @@ class StateSpec:
         needs: Needs,
         settings: Settings,
         priority: int,
-        calls_update: bool,
+        is_plain_torch: bool,
     ) -> "StateSpec":
         """For a parameter of type `dtype`. Its `tier` is left for the budgets to decide."""
         if dtype not in WEIGHT_DTYPES:
@@ -142,7 +142,7 @@ class StateSpec:
         if settings.offload_grads:
             grad_sum = Field(settings.grad_dtype or dtype, row_width(shape), "gradients", shape)
         fields = fields_of(needs, shape, dtype, settings.storage.precision)
-        return cls(name, layout, needs, fields, grad_sum, priority, calls_update)
+        return cls(name, layout, needs, fields, grad_sum, priority, is_plain_torch)
 
     @cached_property
     def tiers(self) -> dict[str, Tier]:
@@ -162,6 +162,10 @@ class StateSpec:
         """The size of the fields that follow `tier`."""
         stored = (field for field in self.fields.values() if field.location == "storage")
         return sum(self._numel(field) * field.dtype.itemsize for field in stored)
+
+    def initial(self, name: str) -> float:
+        """The value of a field before the first step."""
+        return self.needs.state[name].initial if name in self.needs.state else 0
 
     def layout_of(self, name: str) -> Layout:
         """How a field, or a sharded tensor of the aux state, is cut among the ranks."""
