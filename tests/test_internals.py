@@ -147,3 +147,13 @@ def test_forward_hooks_are_listed():
     module.register_forward_hook(print)
     assert modules.output_hooks_of(module) == [print]
     assert modules.forward_hooks_of(module) == [repr, print]
+
+
+def test_a_step_can_leave_out_its_hooks():
+    param, seen = torch.ones(1, requires_grad=True), []
+    param.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([param], lr=0.5)
+    optimizer.register_step_post_hook(lambda *_: seen.append(param.item()))
+    internals.step_without_hooks(optimizer)
+    optimizer.step()
+    assert seen == [0.0]

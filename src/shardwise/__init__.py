@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardwise.optim.apollo import Apollo as Apollo
     from shardwise.optim.apollo import ApolloMini as ApolloMini
     from shardwise.optim.base import Optimizer as Optimizer
+    from shardwise.optim.elementwise import Elementwise as Elementwise
     from shardwise.optim.galore import GaLore as GaLore
     from shardwise.optim.sam import SAM as SAM
     from shardwise.optim.zenflow import ZenFlow as ZenFlow
@@ -40,6 +41,7 @@ _MODULES = {
     "Apollo": "optim.apollo",
     "ApolloMini": "optim.apollo",
     "CheckpointError": "formats.errors",
+    "Elementwise": "optim.elementwise",
     "GaLore": "optim.galore",
     "LossScaling": "schedule.loss_scaling",
     "Optimizer": "optim.base",

@@ -44,6 +44,8 @@ OPTIMIZERS = {
     "sam": Entry(partial(sam, adaptive=True, rho=0.5), refuses={"backward"}),
     # A sign flips now and then when a gradient is rounded differently.
     "lion": Entry(partial(Lion, weight_decay=0.1), tolerance=2e-3),
+    # It has scalar state besides its step.
+    "elementwise": Entry(partial(sw.Elementwise, torch.optim.NAdam, weight_decay=0.1)),
     "compact lion": Entry(Lion, "compact", 3e-2),
 }
 TIERS = {

@@ -176,3 +176,9 @@ def register_early_pre_hook(module: nn.Module, hook: Callable[..., None]) -> Rem
 def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own children and parameters."""
     return module._modules, module._parameters
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Call `step()` without the wrapper by which torch runs step hooks and marks profiles."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)

@@ -1,0 +1,184 @@
+"""`Elementwise`, which runs another library's optimizer on slices of our master weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from shardwise.kernels.fp32_update import StoredRows
+from shardwise.kernels.master import join_master, store_master
+from shardwise.optim.base import CommonKeywords, Optimizer
+from shardwise.optim.elementwise_trial import require_elementwise
+from shardwise.optim.wrapped_step import Rows, WrappedStep
+from shardwise.schedule.rule import Chunk, Needs, Options, ParamInfo, Preparing, Rule, Shard, Update
+from shardwise.schedule.settings import read_options
+from shardwise.schedule.state.slices import UPDATE_NUMEL
+from shardwise.schedule.state.spec import MASTER_EXTRA_NAMES
+
+# How many slices share a call of `step` if none needs a copy. Fewer would leave SGD to Python.
+_SLICES_IN_PLACE = 16
+
+
+class ElementwiseRule(Rule):
+    def __init__(self, wrapped: WrappedStep) -> None:
+        self.wrapped = wrapped
+        self._tried: set[str] = set()
+        self._prepared: Update | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tried": set(), "_prepared": None}
+
+    @property
+    def is_plain_torch(self) -> bool:
+        return True
+
+    def check(self, options: Options) -> None:
+        plain = _plain(options)
+        # Groups that differ only in their rates share a trial.
+        key = repr({k: v for k, v in plain.items() if k not in ("lr", "initial_lr")})
+        if key not in self._tried:
+            require_elementwise(self.wrapped, plain)
+            self._tried.add(key)
+            self.group_state = {*self.group_state, *self.wrapped.layout(plain).group_state}
+
+    def needs(self, params: Sequence[ParamInfo]) -> Sequence[Needs]:
+        def of(options: Options) -> Needs:
+            layout = self.wrapped.layout(_plain(options))
+            return Needs(layout.tensors, layout.aux_state, needs_step="step" in layout.scalars)
+
+        groups = {id(param.options): param.options for param in params}
+        by_group = {key: of(options) for key, options in groups.items()}
+        return [by_group[id(param.options)] for param in params]
+
+    def prepares(self, update: Update) -> bool:
+        return bool(update.aux_state)
+
+    def prepare(self, update: Update, shard: Shard) -> Preparing:
+        """Advance the scalar state, once for all consecutive parameters that agree in it."""
+        last = self._prepared
+        if not (
+            last
+            and last.options is update.options
+            and (last.step, last.aux_state) == (update.step, update.aux_state)
+        ):
+            tensors = self.wrapped.layout(update.options).tensors
+            after, _ = self.wrapped.step_scalars(
+                tensors, update.options, update.step, update.aux_state
+            )
+            last = self._prepared = replace(update, next_aux_state=after, grad_sq_norm=None)
+        yield from ()
+        norm = update.grad_sq_norm
+        return last if norm is None else replace(last, grad_sq_norm=norm)
+
+    def apply(self, chunk: Chunk) -> None:
+        for indices in _calls(chunk):
+            update = chunk.updates[indices[0]]
+            names = chunk.state.keys() - MASTER_EXTRA_NAMES
+            stored = [
+                StoredRows(
+                    chunk.weights[i], chunk.master_extras[i], {n: chunk.state[n][i] for n in names}
+                )
+                for i in indices
+            ]
+            written = stored if update.grad_sq_norm is None else [rows.clone() for rows in stored]
+            grads = [chunk.grads[i].float() for i in indices]
+            if chunk.grad_scale != 1:
+                grads = [grad * chunk.grad_scale for grad in grads]
+            slices = [
+                Rows(join_master(weight, extra), grad.view_as(weight), state)
+                for (weight, extra, state), grad in zip(written, grads, strict=True)
+            ]
+            with torch.no_grad():
+                self.wrapped.step(slices, update.options, update.step, update.aux_state)
+            for old, new, rows in zip(stored, written, slices, strict=True):
+                if new.master_extra is not None:
+                    store_master(rows.weight, new.weight, new.master_extra)
+                if update.grad_sq_norm is not None:
+                    old.take_if(update.grad_sq_norm.isfinite(), new)
+
+
+def _plain(group: Options) -> Options:
+    return read_options([dict(group)], None)[0]
+
+
+def _calls(chunk: Chunk) -> Iterator[list[int]]:
+    """The indices of slices that can share a call of `step`, with few temporaries."""
+    most = UPDATE_NUMEL[chunk.weights[0].device.type]
+    is_in_place = chunk.grad_scale == 1 and chunk.master_extras[0] is None
+    if is_in_place and chunk.weights[0].is_cpu:  # where torch goes through the tensors one by one
+        most *= _SLICES_IN_PLACE
+    indices: list[int] = []
+    numel = 0
+    for index, (weight, update) in enumerate(zip(chunk.weights, chunk.updates, strict=True)):
+        if indices and (numel >= most or update is not chunk.updates[index - 1]):
+            yield indices
+            indices, numel = [], 0
+        indices.append(index)
+        numel += weight.numel()
+    yield indices
+
+
+class Elementwise(Optimizer):
+    """Any element-wise `torch.optim.Optimizer`, with fp32 masters, every tier and every sharding.
+
+    The class's own `step` runs on slices of each parameter. A trial on small tensors refuses a
+    class for which that would change the result, such as Adafactor, LAMB or Muon.
+
+    Args:
+        optimizer_class: The class, from torch or from another library.
+        params: The parameters to train, or groups of them.
+        **options: The class's own options, and the keywords of `Optimizer`, such as `storage`,
+            `max_grad_norm` and `overlap`.
+
+    Raises:
+        ValueError: The class is not element-wise.
+
+    Example:
+        >>> optimizer = sw.Elementwise(
+        ...     torch.optim.NAdam, model.parameters(), lr=1e-5, storage=sw.Storage("cpu")
+        ... )
+        >>> model(batch).sum().backward()
+        >>> optimizer.step()
+    """
+
+    _rule: ElementwiseRule
+
+    def __init__(
+        self, optimizer_class: type[torch.optim.Optimizer], params: ParamsT, **options: Any
+    ) -> None:
+        if not (
+            isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.Optimizer)
+        ):
+            raise TypeError(
+                "optimizer_class must be a subclass of torch.optim.Optimizer, such as "
+                f"torch.optim.NAdam, not {optimizer_class!r:.80}"
+            )
+        if issubclass(optimizer_class, Optimizer):
+            raise TypeError(f"{optimizer_class.__name__} is shardwise's own: build it directly")
+        common = {key: options.pop(key) for key in CommonKeywords.__annotations__ if key in options}
+        wrapped = WrappedStep(optimizer_class, options)
+        super().__init__(params, ElementwiseRule(wrapped), dict(wrapped.defaults), **common)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Also keep what the wrapped optimizer writes into its groups, such as a step count."""
+        states = list(self.step_runner.param_states.values())
+        steps = [state.step for state in states]
+        # This also raises, before any weight changes, if an option now calls for other state.
+        written = {
+            index: self._rule.wrapped.step_scalars(
+                state.spec.needs.state,
+                _plain(self.param_groups[index]),
+                state.step + 1,
+                state.aux_state,
+            )[1]
+            for index, state in {s.group: s for s in sorted(states, key=lambda s: s.step)}.items()
+        }
+        with super()._stepping():
+            yield
+        if any(state.step != step for state, step in zip(states, steps, strict=True)):
+            for index, changes in written.items():
+                self.param_groups[index].update(changes)
