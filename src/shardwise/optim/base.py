@@ -89,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
         if model is None and settings.needs_model:
             raise ValueError(f"{settings.mode} needs model=, whose forward and backward it hooks")
         if settings.storage.precision == "compact" and not any(
-            s.codes for s in rule.state.values()
+            s.codes for s in (*rule.state.values(), *rule.matrix_state.values())
         ):
             raise ValueError(f"{type(self).__name__} has no state that can be compact")
         if settings.storage.path:

@@ -70,6 +70,7 @@ class Place(NamedTuple):
 
     owner: type[nn.Module]  # the class of the first module that holds the parameter
     is_inner: bool  # whether it is used only inside blocks; True if the model has none
+    is_head: bool  # whether it is the last matrix of a model that has no blocks to tell a head by
 
 
 def parameter_places(model: nn.Module) -> dict[int, Place]:
@@ -79,10 +80,11 @@ def parameter_places(model: nn.Module) -> dict[int, Place]:
     """
     inner = {module for block in find_blocks(model) for module in block.modules()}
     places: dict[int, Place] = {}
-    for module, params in own_parameters(model).items():
-        for param in params:
-            owner, is_inner = places.get(id(param), (type(module), True))
-            places[id(param)] = Place(owner, is_inner and (module in inner or not inner))
+    held = [(module, param) for module, own in own_parameters(model).items() for param in own]
+    head = None if inner else next((p for _, p in reversed(held) if p.ndim > 1), None)
+    for module, param in held:
+        owner, is_inner, _ = places.get(id(param), (type(module), True, False))
+        places[id(param)] = Place(owner, is_inner and (module in inner or not inner), param is head)
     return places
 
 

@@ -1,7 +1,8 @@
 """The interface between an optimizer's algorithm and the code that runs it.
 
 Most rules declare `state` and write `update`. A rule with a fused kernel overrides `apply` instead.
-One that needs a whole matrix or other ranks also writes `prepare`, which runs before `apply`.
+One that updates whole matrices also writes `direction` and `transform_matrix`. One that needs any
+other result from all rows or ranks writes `prepare`, which runs before `apply`.
 """
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
@@ -11,7 +12,7 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.kernels.codes import coded_names
 from shardwise.kernels.fp32_update import StoredRows, update_in_fp32
@@ -29,6 +30,8 @@ Location = Literal["storage", "device", "gradients"]
 NO_AUX_STATE: AuxState = MappingProxyType({})
 # As in `torch.nn.utils.clip_grad_norm_`.
 _CLIP_EPS = 1e-6
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS_1D = (nn.Conv1d, nn.ConvTranspose1d)
 
 
 class State(NamedTuple):
@@ -64,6 +67,17 @@ class ParamInfo(NamedTuple):
     place: Place | None
     is_trained: bool
 
+    @property
+    def matrix_shape(self) -> torch.Size | None:
+        """Its shape as a matrix, or as a stack of them. A convolution has a row for each filter."""
+        shape = self.shape
+        if len(shape) < 2 or not shape.numel():
+            return None
+        has_filters = self.place is not None and issubclass(self.place.owner, _CONVOLUTIONS_1D)
+        if len(shape) == 3 and not has_filters:
+            return shape
+        return torch.Size((shape[0], shape[1:].numel()))
+
 
 class Shard(NamedTuple):
     """This rank's `rows` of a logical tensor's first dimension. There may be none."""
@@ -96,6 +110,8 @@ class Needs(NamedTuple):
     is_fused: bool = False
     #: Raises `ValueError` for loaded aux state that would be unsafe to use.
     check_aux_state: Callable[[AuxState], None] | None = None
+    #: If set, the parameter is updated through `Rule.transform_matrix`, and `apply` never gets it.
+    matrix_shape: torch.Size | None = None
     #: If False, saved state may lack "step", as that of torch's SGD does. It then counts as 1.
     needs_step: bool = True
 
@@ -150,6 +166,8 @@ class Rule:
 
     Attributes:
         state: The tensors to keep for each parameter, by name.
+        matrix_state: In a rule with `transform_matrix`, those to keep for a matrix instead.
+        matrix_dtype: The type in which a matrix's direction is exchanged and transformed.
 
     Example:
         >>> class MomentumRule(sw.Rule):
@@ -162,6 +180,8 @@ class Rule:
     """
 
     state: Mapping[str, State] = MappingProxyType({})
+    matrix_state: Mapping[str, State] = MappingProxyType({})
+    matrix_dtype: torch.dtype = torch.float32
 
     #: Options that shape the state, and so cannot change once it exists.
     fixed_options: tuple[str, ...] = ()
@@ -194,6 +214,67 @@ class Rule:
         """
         raise NotImplementedError
 
+    def is_matrix(self, param: ParamInfo) -> bool:
+        """In a rule with `transform_matrix`, whether a parameter takes that and not `update`.
+
+        The default is the hidden matrices: given `model=`, no embedding, head or bias, nor a single
+        row or column. Without it, they cannot be told apart.
+
+        Args:
+            param: It has two dimensions or more. See its `shape`, its `name`, which may be None,
+                and its group's `options`.
+        """
+        if (place := param.place) is None:
+            return True
+        is_hidden = place.is_inner and not (place.is_head or issubclass(place.owner, _EMBEDDINGS))
+        is_bias = (param.name or "").endswith("bias")  # Those of stacked experts are 2-D.
+        return is_hidden and not is_bias and 1 not in (param.matrix_shape or ())[-2:]
+
+    def direction(
+        self, grad: Tensor, state: dict[str, Tensor], group: Options, step: int
+    ) -> Tensor:
+        """Update `matrix_state` for some rows, and return those rows of the matrix to transform.
+
+        As in `update`, a row's result must depend on no other row. The default returns `grad`.
+
+        Args:
+            grad, state, group, step: As for `update`.
+        """
+        return grad
+
+    def transform_matrix(self, matrix: Tensor, group: Options, step: int) -> Tensor:
+        """Return the matrix to move along, of the same shape. One rank calls it for each matrix.
+
+        Args:
+            matrix: All rows of `direction`, in `matrix_dtype`. It may be overwritten.
+            group, step: As for `update`.
+        """
+        raise NotImplementedError
+
+    def matrix_lr(self, shape: torch.Size, group: Options) -> float:
+        """The learning rate of one matrix. The default is the group's.
+
+        Args:
+            shape: The rows and columns of the whole matrix.
+            group: As for `update`.
+        """
+        return float(group["lr"])
+
+    def apply_direction(
+        self, param: Tensor, direction: Tensor, state: dict[str, Tensor], group: Options, step: int
+    ) -> None:
+        """Move some rows of a matrix along those of the transformed direction, in place.
+
+        Unless it is overridden, a fused kernel does the same, and needs no `matrix_state`.
+
+        Args:
+            param, state, step: As for `update`.
+            direction: Those rows of the result of `transform_matrix`, in fp32.
+            group: As for `update`, with the result of `matrix_lr` under that name.
+        """
+        param.mul_(1 - group["lr"] * group.get("weight_decay", 0))
+        param.sub_(direction, alpha=group["matrix_lr"])
+
     def check(self, options: Options) -> None:
         """Raise `ValueError` for hyperparameters that make no sense. The default accepts any.
 
@@ -213,6 +294,16 @@ class Rule:
         It then sees all of a group's options, and gets slices of one size on every tier.
         """
         return self.calls_update
+
+    @property
+    def transforms_matrices(self) -> bool:
+        """Whether this rule has a `transform_matrix`."""
+        return type(self).transform_matrix is not Rule.transform_matrix
+
+    @property
+    def calls_apply_direction(self) -> bool:
+        """Whether this rule has an `apply_direction` of its own."""
+        return type(self).apply_direction is not Rule.apply_direction
 
     def apply(self, chunk: Chunk) -> None:
         """Update weights and state as they are stored. The default calls `update` on each slice.
@@ -237,7 +328,12 @@ class Rule:
 
     def needs(self, params: Sequence[ParamInfo]) -> Sequence[Needs]:
         """The state to keep for each of the optimizer's parameters, frozen ones included."""
-        return [Needs(self.state)] * len(params)
+        return [
+            Needs(self.matrix_state, matrix_shape=param.matrix_shape)
+            if self.transforms_matrices and param.matrix_shape and self.is_matrix(param)
+            else Needs(self.state)
+            for param in params
+        ]
 
     def grad_scale(self, norm: float, limit: float) -> float:
         """The factor that clips gradients of this global `norm` to `limit`."""

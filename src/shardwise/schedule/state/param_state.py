@@ -215,7 +215,7 @@ class ParamState:
         layout = spec.layout_of(next(iter(fields))) if is_low_rank else spec.layout
         if not (self.is_contiguous or is_low_rank) or not self.needs_buffers:
             numel = layout.local_shape.numel()
-        elif spec.is_plain_torch:
+        elif spec.is_plain_torch or spec.needs.matrix_shape:
             numel = slices.numel_in_an_update(layout, self.device)
         else:
             nbytes = sum(self.extents[name].nbytes for name in fields)

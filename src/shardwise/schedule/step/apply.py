@@ -10,8 +10,8 @@ from torch import Tensor
 from shardwise.schedule.rule import Chunk, Rule, Update
 from shardwise.schedule.step.batch import Batch
 from shardwise.schedule.step.bucket import Bucket, Staged
-from shardwise.schedule.step.plan import PlanCache, PlanKey
-from shardwise.schedule.transfer.task import URGENT
+from shardwise.schedule.step.plan import Phase, PlanCache, PlanKey
+from shardwise.schedule.transfer.task import URGENT, Task
 from shardwise.storage import paging
 
 
@@ -29,11 +29,12 @@ class ApplyPhase:
         batch: Batch,
         *,
         with_gradients: bool = True,
+        phase: Phase = "apply",
     ) -> None:
         self._batch = batch
         uses_storage = tuple([update.uses_storage for update in batch.updates])
         reads_sum = tuple([with_gradients and grad is None for grad in batch.grads])
-        key = PlanKey("apply", tuple(batch.param_states), uses_storage, reads_sum)
+        key = PlanKey(phase, tuple(batch.param_states), uses_storage, reads_sum)
         self._buckets = plans.buckets(key)
         self._grad_scale: Future[float | None] = Future()
         self._work = partial(_apply, apply, self._grad_scale, with_gradients)
@@ -44,12 +45,12 @@ class ApplyPhase:
         for bucket in streamed:
             bucket.submit(self._work, self._batch)
 
-    def start(self, grad_scale: float = 1.0) -> None:
+    def start(self, grad_scale: float = 1.0, priority: int | None = None) -> list[Task]:
+        """Start the updates. Returns the tasks that `prefetch` has not submitted."""
         self._grad_scale.set_result(grad_scale)
         # Kernels write by address; this lets autograd refuse a graph that saved the old weights.
         torch.autograd.graph.increment_version([state.param for state in self._batch.param_states])
-        for bucket in self._buckets:
-            bucket.submit(self._work, self._batch)
+        return [bucket.submit(self._work, self._batch, priority) for bucket in self._buckets]
 
     def cancel(self) -> None:
         """Unless the updates have started, make prefetched tasks put their state back unchanged."""

@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardwise.schedule.state.param_state import ParamState
+from shardwise.schedule.state.spec import MASTER_EXTRA_NAMES
 from shardwise.schedule.step.bucket import Bucket, Member
 from shardwise.schedule.transfer.staging import Transfer
+from shardwise.storage.extents import Extent
 
 # Plans recur in a short cycle, such as ZenFlow's window, unless each step trains other parameters.
 _MOST_PLANS_FOR_A_PARAMETER = 32
+
+#: "direction" leaves the master weights on their tier, and "weights" all other state.
+Phase = Literal["apply", "low_rank", "offload", "direction", "weights"]
 
 
 class PlanKey(NamedTuple):
     """All that the buckets of a batch depend on. The tuples have an entry for each parameter."""
 
-    phase: Literal["apply", "low_rank", "offload"]
+    phase: Phase
     param_states: tuple[ParamState, ...]
     uses_storage: tuple[bool, ...]
     reads_grad_sum: tuple[bool, ...]
@@ -66,19 +71,27 @@ def _pack(key: PlanKey) -> list[Bucket]:
 
     buckets = []
     for members in (filling.members for filling in every):
-        streams_state = (
-            bool(members[0].row_slice.offloaded) and key.uses_storage[members[0].position]
-        )
+        first = members[0]
+        streams_state = bool(_used_state(key, first)) and key.uses_storage[first.position]
         transfers = (transfer for member in members for transfer in _transfers(key, member))
         buckets.append(Bucket(members, transfers, streams_state))
     # Streamed buckets go first, so that PCIe is busy while the others are computed.
     return sorted(buckets, key=lambda bucket: (not bucket.streams_state, bucket.priority))
 
 
+def _used_state(key: PlanKey, member: Member) -> dict[str, Extent]:
+    """The offloaded state of a slice, less what the phase never needs."""
+    offloaded = member.row_slice.offloaded
+    if key.phase not in ("direction", "weights"):
+        return offloaded
+    takes_masters = key.phase == "weights"
+    return {n: e for n, e in offloaded.items() if (n in MASTER_EXTRA_NAMES) == takes_masters}
+
+
 def _transfers(key: PlanKey, member: Member) -> Iterator[Transfer]:
     position, state, row_slice = member
     offloads, reads_grad_sum = key.phase == "offload", key.reads_grad_sum[position]
-    for name, extent in () if offloads else row_slice.offloaded.items():
+    for name, extent in () if offloads else _used_state(key, member).items():
         if key.uses_storage[position] or state.spec.fields[name].location != "storage":
             yield Transfer(extent, upload=True, download=True)
     if row_slice.grad_sum and (offloads or reads_grad_sum):

@@ -25,6 +25,7 @@ from shardwise.schedule.collectives import (
 from shardwise.schedule.rule import Preparing, Rule, Shard
 from shardwise.schedule.step.apply import ApplyPhase, update_low_rank_state
 from shardwise.schedule.step.batch import Batch
+from shardwise.schedule.step.matrices import update_matrices
 from shardwise.schedule.step.plan import PlanCache
 
 Waiting = dict[int, Any]  # requests of one kind, by their parameter's index in the batch
@@ -52,7 +53,7 @@ class Preparation:
     def prefetch(self) -> None:
         """Begin to upload state, unless a rule needs the norm to say which. Then call `close`."""
         if not self._running:
-            self._prefetched = ApplyPhase(self._rule.apply, self._plans, self._batch)
+            self._prefetched = self._apply_phase()
             self._prefetched.prefetch()
 
     def close(self) -> None:
@@ -60,13 +61,17 @@ class Preparation:
             self._prefetched.cancel()
 
     def apply(self, grad_scale: float = 1.0) -> None:
-        """Finish preparing, and start the updates. It does not wait for them."""
+        """Finish preparing, and start the updates. It waits only for those of whole matrices."""
         self._grad_scale = grad_scale
         with self._without_autocast():
             self._answer_all()
-        (self._prefetched or ApplyPhase(self._rule.apply, self._plans, self._batch)).start(
-            grad_scale
-        )
+        (self._prefetched or self._apply_phase()).start(grad_scale)
+        if self._rule.transforms_matrices:
+            update_matrices(self._rule, self._plans, self._batch.split_matrices()[0], grad_scale)
+
+    def _apply_phase(self) -> ApplyPhase:
+        batch = self._batch.split_matrices()[1] if self._rule.transforms_matrices else self._batch
+        return ApplyPhase(self._rule.apply, self._plans, batch)
 
     @contextmanager
     def _without_autocast(self) -> Iterator[None]:
