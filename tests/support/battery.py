@@ -42,6 +42,9 @@ OPTIMIZERS = {
         refuses={"clipping", "backward", "offload_grads"},
     ),
     "sam": Entry(partial(sam, adaptive=True, rho=0.5), refuses={"backward"}),
+    # The iteration in bf16 amplifies a gradient's rounding.
+    "muon": Entry(sw.Muon, tolerance=2e-3),
+    "compact muon": Entry(sw.Muon, "compact", 3e-2),
     # A sign flips now and then when a gradient is rounded differently.
     "lion": Entry(partial(Lion, weight_decay=0.1), tolerance=2e-3),
     # It has scalar state besides its step.
