@@ -171,6 +171,12 @@ def counted(optimizer, param, grad):
     return grad * (optimizer.calls < 1000)
 
 
+def adapted(optimizer, param, grad):
+    group = optimizer.param_groups[0]
+    group["seen"] = group.get("seen", 0) + grad.numel()
+    return grad
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
@@ -178,15 +184,27 @@ def counted(optimizer, param, grad):
         (optim.Muon, "2D"),
         (optim.LBFGS, "closure"),
         (optim.SparseAdam, "dense"),
-        (stepping("Lars", lambda _, p, g: g * p.norm() / g.norm()), "other results"),
-        (stepping("Centred", lambda _, p, g: g - g.mean(-1, True) * (g.ndim > 1)), "other results"),
+        (stepping("Lars", lambda _, p, g: g * p.norm() / g.norm()), "norm"),
+        (stepping("Centred", lambda _, p, g: g - g.mean(-1, True) * (g.ndim > 1)), "mean"),
         (stepping("Noisy", lambda _, p, g: g.sign() + torch.randn_like(g)), "other results"),
+        (stepping("RarelyClipped", lambda _, p, g: g / max(1, g.max().item() / 1e9)), "max"),
+        (stepping("Shaped", lambda _, p, g: g / len(g)), "other results"),
+        (stepping("Smoothed", lambda _, p, g: g + g.roll(1, -1)), "other results"),
+        (stepping("Adapted", adapted), r"group\['seen'\]"),
         (stepping("Counting", counted), r"self\.calls"),
     ],
 )
 def test_an_optimizer_that_is_not_elementwise_is_refused_by_name(kind, cause):
     with pytest.raises(ValueError, match=f"^{kind.__name__} cannot run as an element.*{cause}"):
         sw.Elementwise(kind, weights())
+
+
+def test_an_option_that_is_turned_on_later_is_tried_too():
+    kind = stepping("Trust", lambda o, p, g: g / g.norm() if o.param_groups[0].get("trust") else g)
+    train(model := weights(), optimizer := sw.Elementwise(kind, model), range(2))
+    optimizer.param_groups[0]["trust"] = 0.5
+    with pytest.raises(ValueError, match="Trust cannot run"):
+        optimizer.step()
 
 
 def test_bad_arguments_are_named():

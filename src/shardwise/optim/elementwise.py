@@ -25,11 +25,11 @@ _SLICES_IN_PLACE = 16
 class ElementwiseRule(Rule):
     def __init__(self, wrapped: WrappedStep) -> None:
         self.wrapped = wrapped
-        self._tried: set[str] = set()
+        self._tried: set[object] = set()
         self._prepared: Update | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tried": set(), "_prepared": None}
+        return vars(self) | {"_prepared": None}
 
     @property
     def is_plain_torch(self) -> bool:
@@ -37,8 +37,12 @@ class ElementwiseRule(Rule):
 
     def check(self, options: Options) -> None:
         plain = _plain(options)
-        # Groups that differ only in their rates share a trial.
-        key = repr({k: v for k, v in plain.items() if k not in ("lr", "initial_lr")})
+        # One trial serves while the same options are on: schedulers change only their values.
+        key = frozenset(
+            (name, None if isinstance(value, int | float | tuple) else repr(value))
+            for name, value in self.wrapped.unstepped(plain).items()
+            if value and name != "lr"
+        )
         if key not in self._tried:
             require_elementwise(self.wrapped, plain)
             self._tried.add(key)
@@ -161,6 +165,10 @@ class Elementwise(Optimizer):
         common = {key: options.pop(key) for key in CommonKeywords.__annotations__ if key in options}
         wrapped = WrappedStep(optimizer_class, options)
         super().__init__(params, ElementwiseRule(wrapped), dict(wrapped.defaults), **common)
+
+    def _check_step(self) -> None:
+        for group in self.param_groups:
+            self._rule.check(group)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:

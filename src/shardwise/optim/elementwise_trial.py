@@ -1,10 +1,12 @@
 """Finds out whether a torch optimizer gives the same run on pieces of a tensor as on all of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from shardwise.optim.wrapped_step import CPU, Rows, StateLayout, WrappedStep
 from shardwise.parallel.internals import step_without_hooks
@@ -13,7 +15,7 @@ from shardwise.schedule.rule_checks import agree, check_state
 
 # Some optimizers factor only large matrices, or treat convolutions apart. The pieces are multiples
 # of 64 values, which torch's vector code rounds as it does the whole.
-_SHAPES = ((4096,), (128, 128), (16, 8, 4, 4))
+_SHAPES = ((128, 128), (16, 128), (4096,), (16, 8, 4, 4))
 # Of each step's gradient, so that a threshold on a norm comes into play. RAdam and Lookahead first
 # show all of their update at the sixth step.
 _GRAD_SCALES = (1.0, 1e-4, 1e4, 1.0, 1e-2, 1.0, 1.0)
@@ -28,8 +30,7 @@ def require_elementwise(wrapped: WrappedStep, options: Options) -> None:
         with CPU, torch.inference_mode(False), torch.no_grad():
             layout = wrapped.layout(options)
             check_state(wrapped.name, layout.tensors)
-            for shape in _SHAPES:
-                _compare(wrapped, layout, wrapped.unstepped(options), shape)
+            _compare(wrapped, layout, wrapped.unstepped(options))
     except Exception as error:
         raise ValueError(
             f"{wrapped.name} cannot run as an element-wise optimizer, on slices of fp32 weights. "
@@ -37,61 +38,105 @@ def require_elementwise(wrapped: WrappedStep, options: Options) -> None:
         ) from error
 
 
-def _compare(
-    wrapped: WrappedStep, layout: StateLayout, options: Options, shape: tuple[int, ...]
-) -> None:
+class _RefusingReductions(TorchFunctionMode):
+    """A norm may only choose a branch that a trial never takes, so results need not show it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", str(func))
+        if args and 0 < _numel(result) < _numel(args[0]) and not name.startswith("new_"):
+            raise ValueError(f"it calls {name}(), whose result depends on how a tensor is sliced")
+        return result
+
+
+def _numel(value: object) -> int:
+    """The size of a tensor, or of the largest in a list."""
+    if isinstance(value, list | tuple):
+        return max(map(_numel, value), default=0)
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def _compare(wrapped: WrappedStep, layout: StateLayout, options: Options) -> None:
     generator = torch.Generator().manual_seed(0)
-    first, *drawn = torch.randn(
-        (1 + len(_GRAD_SCALES), *shape), generator=generator, dtype=torch.float32
-    )
-    grads = [grad * scale for grad, scale in zip(drawn, _GRAD_SCALES, strict=True)]
-    whole, entry = _train_whole(wrapped, options, first, grads)
-    for name in entry.keys() - layout.tensors.keys() - layout.scalars.keys():
-        if entry[name] is not None:
+    firsts = [_draw(shape, generator, 0) for shape in _SHAPES]
+    grads = [
+        [_draw(shape, generator, step) * scale for shape in _SHAPES]
+        for step, scale in enumerate(_GRAD_SCALES)
+    ]
+    whole = _train_whole(wrapped, options, firsts, grads)
+    group = whole.param_groups[0]
+    entries = [whole.state[param] for param in group["params"]]
+    for name in {name for entry in entries for name, value in entry.items() if value is not None}:
+        if name not in layout.tensors and name not in layout.scalars:
             raise ValueError(f"it keeps state[{name!r}] only for some shapes or steps")
 
-    weights = list(_pieces(first))
+    weights = _pieces(firsts)
     states = [
         {name: torch.zeros_like(weight, dtype=each.dtype) for name, each in layout.tensors.items()}
         for weight in weights
     ]
     aux_state, options = layout.aux_state, {**wrapped.defaults, **options}
-    for step, grad in enumerate(grads, start=1):
-        for rows in map(Rows, weights, _pieces(grad), states):
+    for step, drawn in enumerate(grads, start=1):
+        for rows in map(Rows, weights, _pieces(drawn), states):
             wrapped.step([rows], options, step, aux_state)
         aux_state, written = wrapped.step_scalars(layout.tensors, options, step, aux_state)
         options = {**options, **written}
 
-    pairs = [(whole - first, [w - start for w, start in zip(weights, _pieces(first), strict=True)])]
-    pairs += [(entry[name], [state[name] for state in states]) for name in layout.tensors]
-    if not all(all(map(agree, _pieces(expected), pieces)) for expected, pieces in pairs) or not all(
-        math.isclose(value, entry[name], rel_tol=1e-4) for name, value in aux_state.items()
+    for name in group.keys() - {"params"}:
+        if isinstance(group[name], Tensor) or group[name] != options.get(name):
+            raise ValueError(f"it keeps group[{name!r}], which depends on more than the step")
+    starts = _pieces(firsts)
+    expected = list(map(torch.sub, _pieces(group["params"]), starts))
+    actual = list(map(torch.sub, weights, starts))
+    for name in layout.tensors:
+        expected += _pieces([entry[name] for entry in entries])
+        actual += [state[name] for state in states]
+    scalars = [(value, entry[name]) for name, value in aux_state.items() for entry in entries]
+    if not (
+        all(map(agree, expected, actual))
+        and all(math.isclose(*pair, rel_tol=1e-6) for pair in scalars)
     ):
         raise ValueError(
-            "it gives other results on pieces of a tensor than on the whole, so it uses a norm, a "
-            "sum or a shape, or random numbers"
+            "it gives other results on pieces of a tensor than on the whole, so it uses a shape, "
+            "other weights' values or random numbers"
         )
 
 
+def _draw(shape: tuple[int, ...], generator: torch.Generator, step: int) -> Tensor:
+    """Random values whose size rises or falls along the tensor, so that pieces' means differ."""
+    values = torch.randn(shape, generator=generator, dtype=torch.float32)
+    ends = (-2, 0) if step % 2 else (0, -2)
+    return values * torch.logspace(*ends, values.numel(), dtype=torch.float32).view(shape)
+
+
 def _train_whole(
-    wrapped: WrappedStep, options: Options, first: Tensor, grads: list[Tensor]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The weights and the state after the optimizer has run as its authors meant it to."""
-    param = first.clone().requires_grad_()
-    optimizer = wrapped.build([param], options)
+    wrapped: WrappedStep, options: Options, firsts: list[Tensor], grads: list[list[Tensor]]
+) -> torch.optim.Optimizer:
+    """The optimizer, after it has run as its authors meant it to."""
+    params = [first.clone().requires_grad_() for first in firsts]
+    optimizer = wrapped.build(params, options)
     numbers = {name: v for name, v in vars(optimizer).items() if type(v) in (int, float)}
-    for grad in grads:
-        param.grad = grad.clone()
-        step_without_hooks(optimizer)
+    for drawn in grads:
+        for param, grad in zip(params, drawn, strict=True):
+            param.grad = grad.clone()
+        with _RefusingReductions():
+            step_without_hooks(optimizer)
     for name, value in numbers.items():
         if getattr(optimizer, name) != value:
             raise ValueError(f"it changes self.{name}, which is in no state dict")
-    return param.detach(), optimizer.state[param]
+    for key in optimizer.state:
+        if not isinstance(key, Tensor):
+            raise ValueError(f"it keeps self.state[{key!r}], which belongs to no parameter")
+    return optimizer
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Copies of unequal parts of `tensor`, which split both its rows and its columns."""
-    flat = tensor.flatten(1) if tensor.ndim > 1 else tensor
-    top, bottom = flat.tensor_split([len(flat) // 4])
-    for piece in (top, *bottom.chunk(2, dim=-1)):
-        yield piece.clone(memory_format=torch.contiguous_format)
+def _pieces(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of unequal parts of each tensor, which split both its rows and its columns."""
+    pieces = []
+    for tensor in tensors:
+        flat = tensor.flatten(1) if tensor.ndim > 1 else tensor
+        top, bottom = flat.tensor_split([len(flat) // 4])
+        pieces += [top, *bottom.chunk(2, dim=-1)]
+    return [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
