@@ -1,7 +1,7 @@
 """Refuses a user's rule that would be silently wrong on some tier or sharding."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from shardwise.kernels.codes import coded_names
 from shardwise.kernels.fp32_update import StoredRows, update_in_fp32
 from shardwise.kernels.master import WEIGHT_DTYPES
-from shardwise.schedule.rule import Options, Rule, State
+from shardwise.schedule.rule import NO_AUX_STATE, Options, Rule, State, Update
 from shardwise.schedule.state.hot_columns import hot_name
 from shardwise.schedule.state.spec import GRAD_SUM, MASTER_EXTRA_NAMES
+from shardwise.schedule.step.matrices import direction_of, transformed
 
 # No int16, which neither gloo nor NCCL can send.
 _STATE_DTYPES = (*WEIGHT_DTYPES, torch.float64, torch.int8, torch.int32, torch.int64, torch.uint8)
@@ -31,12 +32,27 @@ def check_rule(rule: object) -> None:
         raise TypeError(f"{kind} must define update(param, grad, state, group, step)")
     if rule.calls_update and type(rule).needs is not Rule.needs:
         raise TypeError(f"{kind} overrides needs(), so it must override apply() and not update()")
+    _check_matrix_rule(rule)
     check_state(kind, rule.state)
     for name, state in rule.state.items():
         if rule.calls_update and state.low_rank_shape is not None:
             raise ValueError(
                 f"{kind}.state[{name!r}] has a low_rank_shape, which update() cannot be given"
             )
+
+
+def _check_matrix_rule(rule: Rule) -> None:
+    kind = type(rule).__name__
+    has_direction = type(rule).direction is not Rule.direction
+    if not rule.transforms_matrices and (
+        rule.matrix_state or has_direction or rule.calls_apply_direction
+    ):
+        raise TypeError(f"{kind} updates matrices, so it must define transform_matrix()")
+    if rule.matrix_dtype not in WEIGHT_DTYPES:
+        raise ValueError(f"{kind}.matrix_dtype must be fp32, bf16 or fp16, not {rule.matrix_dtype}")
+    check_state(kind, rule.matrix_state)
+    if any(state.low_rank_shape is not None for state in rule.matrix_state.values()):
+        raise ValueError(f"{kind}.matrix_state cannot have a low_rank_shape")
 
 
 def check_state(kind: str, declared: Mapping[str, State]) -> None:
@@ -66,13 +82,46 @@ def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
     """
     if isinstance(options.get("lr"), int | float):  # A tiny one, as in a warm-up, would hide all.
         options = {**options, "lr": max(options["lr"], 1e-2)}
-    kind, is_inert = type(rule).__name__, bool(params)
     device = next((param.device for param in params if param.is_cuda), torch.device("cpu"))
-    for shape in {(6, 8) if param.ndim > 1 else (6,) for param in params}:
+    shapes = {(6, 8) if param.ndim > 1 else (6,) for param in params}
+    kind = type(rule).__name__
+    _try_rows(rule, kind, "update", options, device, shapes)
+    if rule.transforms_matrices and (6, 8) in shapes:
+        methods = "direction or apply_direction" if rule.calls_apply_direction else "direction"
+        _try_rows(_RowsOfMatrix(rule), kind, methods, options, device, {(6, 8)})
+        # In a step only one rank would raise, and leave the others waiting.
+        matrix = torch.eye(6, 8, dtype=rule.matrix_dtype, device=device)
+        transformed(rule, Update(options, 1, NO_AUX_STATE), matrix)
+
+
+class _RowsOfMatrix(Rule):
+    """What a rule does to a matrix's rows, without the transform in between."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self.state = rule, rule.matrix_state
+
+    def update(
+        self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Options, step: int
+    ) -> None:
+        direction = direction_of(self._rule, Update(group, step, NO_AUX_STATE), grad, state)
+        group = {**group, "matrix_lr": self._rule.matrix_lr(torch.Size((6, 8)), group)}
+        self._rule.apply_direction(param, direction.float().clone(), state, group, step)
+
+
+def _try_rows(
+    rule: Rule,
+    kind: str,
+    method: str,
+    options: Options,
+    device: torch.device,
+    shapes: Collection[tuple[int, ...]],
+) -> None:
+    is_inert = bool(shapes)
+    for shape in shapes:
         whole, parts = (_train(rule, options, device, shape, rows) for rows in ([6], [2, 4]))
         if not all(agree(whole[name], parts[name]) for name in whole):
             raise ValueError(
-                f"{kind}.update gives other results when a parameter's rows come in two calls. "
+                f"{kind}.{method} gives other results when a parameter's rows come in two calls. "
                 "Parameters are sliced and sharded by rows, so it cannot use a norm, sum or shape "
                 "across rows, random numbers, or anything that it remembers between calls"
             )
@@ -85,8 +134,8 @@ def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
                 )
     if is_inert:  # A rule may really wait for more steps than these, so this is no error.
         warnings.warn(
-            f"{kind}.update changed no weight in {len(_GRAD_SCALES)} trial steps; it must work in "
-            "place, as in param.sub_(...), since `param = param - ...` has no effect",
+            f"{kind}.{method} changed no weight in {len(_GRAD_SCALES)} trial steps; it must work "
+            "in place, as in param.sub_(...), since `param = param - ...` has no effect",
             RuntimeWarning,
             stacklevel=2,
         )
