@@ -58,6 +58,7 @@ ON_ONE_GPU = [
     ("wide", f"--optimizer apollo {RANK} --tier device"),
     ("wide", f"--optimizer apollo-mini --tier device {UNCLIPPED}"),
     ("wide", f"--optimizer galore {RANK} --tier device"),
+    ("wide", "--optimizer muon --optimizer-args ns_steps=2 --tier device"),
     ("long", "--optimizer zeroflow"),
     ("tied", "--optimizer sam --tier cpu"),
     ("wide", "--tier device --freeze mlp"),

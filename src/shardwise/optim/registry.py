@@ -1,7 +1,7 @@
 """What frameworks and commands must know about each optimizer. It loads without torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -46,6 +46,8 @@ class Algorithm:
     lr: float = 2e-5  # for `finetune`, unless it is given one
     #: The rate that did best in the quality benchmark, if `lr` is only AdamW's default.
     tuned_lr: float | None = None
+    #: Its keywords in `finetune` and `plan`, unless `--optimizer-args` says otherwise.
+    options: Mapping[str, Any] = field(default_factory=dict)
     #: From its options, the share of offloaded state that an average step reads and writes back.
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
     #: From the optimizer, how many times a step runs the model on its batch.
@@ -75,6 +77,8 @@ OPTIMIZERS = {
     "apollo": Algorithm("Apollo", tuned_lr=3e-4),
     "apollo-mini": Algorithm("ApolloMini", tuned_lr=1e-4),
     "galore": Algorithm("GaLore", tuned_lr=3e-4),
+    # With this, one rate suits both the matrices and what takes AdamW.
+    "muon": Algorithm("Muon", options={"adjust_lr_fn": "match_rms_adamw"}),
     "zeroflow": Algorithm(
         "ZeroFlow", Traits(needs_closure=True, uses_gradients=False), lr=1e-6, passes=_forwards
     ),

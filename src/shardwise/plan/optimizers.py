@@ -66,4 +66,4 @@ def build_named(
         return build(sw.AdamW(groups, model=model, **keywords), model=model, **own)
     if not algorithm.traits.uses_gradients:
         keywords.pop("max_grad_norm", None)
-    return build(groups, model=model, **{"lr": algorithm.lr} | keywords)
+    return build(groups, model=model, **{"lr": algorithm.lr, **algorithm.options} | keywords)

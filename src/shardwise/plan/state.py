@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import shardwise as sw
 from shardwise.optim.low_rank import LEFT, RIGHT
 from shardwise.optim.two_pass import unwrap_optimizer
+from shardwise.plan.matrices import MatrixWork
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Precision, Request
 from shardwise.schedule.rule import Needs
@@ -40,6 +41,7 @@ class StateBytes(NamedTuple):
     projections: int  # of all the gradients, which wait together for the norm
     scratch: int  # for one parameter at a time
     reads_whole_gradients: bool  # so an offloaded one comes back in one piece
+    matrices: MatrixWork
 
     @property
     def total(self) -> int:
@@ -77,6 +79,11 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
         streams=tuple(streams),
         projections=sum(_projection(needs) for _, needs in pairs),
         scratch=max(_scratch(*pair, precision) for pair in pairs),
+        matrices=MatrixWork(
+            tuple(needs.matrix_shape for _, needs in pairs if needs.matrix_shape),
+            usual.defaults.get("ns_steps", 0),
+            precision is Precision.COMPACT,
+        ),
         reads_whole_gradients=any(
             needs.hot_columns or _low_rank_shape(needs) for _, needs in pairs
         ),

@@ -17,6 +17,7 @@ from shardwise.plan.tiers import (
     trained_shard_bytes,
     weight_bytes,
 )
+from shardwise.plan.transient import sharing_ranks
 
 
 @dataclass(frozen=True)
@@ -113,13 +114,29 @@ def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
     elif placement.overlap is Overlap.FORWARD:
         beside, hidden, first = forward, forward_seconds, _share_before_forward(work, placement)
     update, crowded = _update_seconds(work, placement, rates, beside)
+    transforms = _transform_seconds(work, placement, rates)
+    # Training waits for whole matrices, whose state travels during their products.
+    matrices = work.footprint.state[placement.precision].matrices
+    waited = max(transforms, update * matrices.count / max(work.footprint.trained_count, 1))
     return StepTime(
         flops=flops * work.rank_batch_size * work.seq_len,
         compute=compute,
         transfer_wait=max(passes - compute, 0),
-        update=update,
-        update_wait=min(max(crowded - hidden, first * update), update),
+        update=max(update, transforms),
+        update_wait=max(min(max(crowded - hidden, first * update), update), waited),
     )
+
+
+def _transform_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
+    """Return the seconds to orthogonalize a rank's share of the matrices, and to move them."""
+    machine, ranks = work.machine, sharing_ranks(work, placement)
+    matrices = work.footprint.state[placement.precision].matrices
+    dtype = Dtype.BFLOAT16 if machine.fast_bfloat16 else Dtype.FLOAT32
+    is_as_the_model = work.footprint.itemsize == (2 if machine.fast_bfloat16 else 4)
+    flops = rates.flops if is_as_the_model else assumed_rates(machine, dtype).flops
+    trips = (ranks > 1) + (machine.has_gpu and placement.params is not Tier.DEVICE)
+    moving = 2 * trips * matrices.direction_bytes / rates.link
+    return (matrices.flops / flops + moving) / ranks
 
 
 def _pass_seconds(

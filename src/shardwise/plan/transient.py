@@ -32,10 +32,28 @@ def _kernel_temporaries(work: Workload) -> int:
 def step_scratch(work: Workload, placement: Placement) -> int:
     """Return the temporary bytes of an update, besides parameters, gradients and state."""
     sizes, state = work.footprint, work.footprint.state[placement.precision]
-    scratch = state.scratch
+    scratch, ranks = state.scratch, sharing_ranks(work, placement)
+    on_gpu = work.machine.has_gpu and placement.params is Tier.DEVICE
+    is_streamed = bool(ring_bytes(work, placement))
+    scratch += state.matrices.beside_parameters(ranks, is_streamed=is_streamed, on_gpu=on_gpu)
+    scratch += state.matrices.slice_scratch(ranks, on_gpu=on_gpu)
     if placement.offload_grads and state.reads_whole_gradients:
         scratch += sizes.block_matrix if state.projections else sizes.largest
     return scratch + (0 if placement.overlap is Overlap.BACKWARD else state.projections)
+
+
+def sharing_ranks(work: Workload, placement: Placement) -> int:
+    """Return the number of ranks that share the work of an update."""
+    return work.machine.ranks if placement.stage else 1
+
+
+def _transform_scratch(work: Workload, placement: Placement) -> int:
+    """Return the bytes that whole matrices take on the device, wherever the parameters are."""
+    matrices, is_fast = (
+        work.footprint.state[placement.precision].matrices,
+        work.machine.fast_bfloat16,
+    )
+    return matrices.transform_scratch(sharing_ranks(work, placement), fast_bfloat16=is_fast)
 
 
 def _prefetched_bytes(work: Workload, placement: Placement) -> int:
@@ -95,9 +113,9 @@ def _backward_peak(work: Workload, placement: Placement) -> int:
     is_streamed = is_on_device and ring_bytes(work, placement) and not placement.offload_grads
     if is_streamed and placement.overlap is not Overlap.NONE and gradients.added and not sizes.tied:
         in_loss += sizes.embedding // ranks  # The head's last update may still hold its gradient.
-    updating = 0
+    updating = _transform_scratch(work, placement)
     if share := resident_share(work, placement):
-        updating = round(share * step_scratch(work, placement)) + _kernel_temporaries(work)
+        updating += round(share * step_scratch(work, placement)) + _kernel_temporaries(work)
     meanwhile = updating if placement.overlap is Overlap.BACKWARD else 0
     in_backward = gradients.at_start + max(in_loss, max(later) + meanwhile)
     dropped = sizes.weights if placement.stage == 2 else 0
