@@ -34,6 +34,7 @@ from benchmarks.suites import (
     disk,
     experts,
     low_rank,
+    muon,
     optimizer_step,
     perturbing,
     recompute,
@@ -46,7 +47,7 @@ TINY = ["--size", "tiny", "--steps", "2"]
 @pytest.fixture
 def in_this_process(monkeypatch: pytest.MonkeyPatch) -> None:
     """Spares each row the import of torch and transformers, and lets a test add rows."""
-    for suite in (disk, low_rank, optimizer_step, perturbing, recompute, training_step):
+    for suite in (disk, low_rank, muon, optimizer_step, perturbing, recompute, training_step):
         monkeypatch.setattr(
             suite, "run_isolated", lambda _, measure, *args: {"status": "ok", **measure(*args)}
         )
@@ -189,6 +190,13 @@ def test_low_rank_rows_are_timed_beside_their_peers(tmp_path: Path) -> None:
     assert rows["shardwise-galore-fp32"]["least_energy"] == pytest.approx(1, abs=1e-3)
     for row in rows.values():
         assert row["step_speed_up"] == row["peer_step_seconds"] / row["step_seconds"]
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has no Muon")
+@pytest.mark.usefixtures("in_this_process")
+def test_muon_is_timed_beside_torchs(tmp_path: Path) -> None:
+    rows = run_command(tmp_path, "--suites", "muon")["muon"]["rows"]
+    assert [row["status"] for row in rows.values()] == ["ok"] * 3
 
 
 @pytest.mark.usefixtures("in_this_process")

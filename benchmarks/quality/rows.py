@@ -46,5 +46,7 @@ ROWS = {
     "adamw-compact": ours(sw.AdamW, storage=sw.Storage(precision="compact")),
     "zenflow": ours(sw.ZenFlow),
     "zenflow-no-hot": ours(sw.ZenFlow, topk_ratio=0),
+    # As `finetune` builds it, so that AdamW's rates are the ones to try.
+    "muon": ours(sw.Muon, adjust_lr_fn="match_rms_adamw")._replace(lrs=(1e-3, 3e-4, 1e-4)),
     **{key: row for item in PAIRS.items() for key, row in low_rank_rows(*item).items()},
 }
