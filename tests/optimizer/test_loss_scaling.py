@@ -100,6 +100,7 @@ OPTIMIZERS = {
     "apollo": lambda p, **k: sw.Apollo(p, rank=2, target_modules=".*", **k),
     "apollo-mini": lambda p, **k: sw.ApolloMini(p, target_modules=".*", **k),
     "galore": lambda p, **k: sw.GaLore(p, rank=2, target_modules=".*", **k),
+    "muon": lambda p, eps, **k: sw.Muon([{"params": p, "use_muon": True}], adamw_eps=eps, **k),
     "sam": lambda p, **k: sw.SAM(sw.AdamW(p, **k), model=k["model"]),
 }
 
