@@ -32,6 +32,7 @@ from benchmarks.rows.low_rank import PAIRS
 from benchmarks.rows.optimizer_step import ROWS, Row
 from benchmarks.suites import (
     disk,
+    elementwise,
     experts,
     low_rank,
     muon,
@@ -200,6 +201,11 @@ def test_muon_is_timed_beside_torchs(tmp_path: Path) -> None:
 
 
 @pytest.mark.usefixtures("in_this_process")
+def test_an_elementwise_row_is_timed_beside_the_optimizer_that_it_runs() -> None:
+    row = elementwise.measure("shardwise-elementwise-nadam", "tiny", 1)
+    assert row["ratio"] == row["seconds"] / row["baseline_seconds"] > 0
+
+
 def test_perturbing_rows_are_timed_beside_their_baselines(tmp_path: Path) -> None:
     tables = run_command(
         tmp_path, "--suites", "perturbing", "training-step", "--rows", "*zeroflow*", "*sam*"

@@ -75,7 +75,7 @@ def train(model, optimizer, steps):
     for step in steps:
         generator = torch.Generator().manual_seed(step)
         for index, param in enumerate(model):
-            grad = torch.randn(param.shape, generator=generator).bfloat16().to(param.dtype)
+            grad = torch.randn(param.shape, generator=generator).bfloat16().to(param)
             param.grad = None if index == 1 and step < 4 else grad
         optimizer.step()
         for group in optimizer.param_groups:
@@ -100,6 +100,16 @@ def test_masters_and_state_follow_the_wrapped_optimizer(kind, dtype, tmp_path):
         for key, value in theirs.state[param].items():
             own = full["optimizer"]["state"][name][key]
             assert_same([own.float()], [torch.as_tensor(value).float()])
+
+
+@pytest.mark.gpu
+@each_class
+def test_state_that_is_streamed_through_a_gpu_follows_the_wrapped_optimizer(kind):
+    model, plain = weights(torch.bfloat16).cuda(), weights()
+    train(model, ours := build(kind, model, storage=sw.Storage("cpu")), range(6))
+    train(plain, build(kind, plain, wraps=False), range(6))
+    masters = sw.full_state_dict(model, ours)["model"].values()
+    torch.testing.assert_close(list(masters), list(plain))
 
 
 @each_class

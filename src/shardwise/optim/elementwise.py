@@ -117,7 +117,7 @@ def _calls(chunk: Chunk) -> Iterator[list[int]]:
     indices: list[int] = []
     numel = 0
     for index, (weight, update) in enumerate(zip(chunk.weights, chunk.updates, strict=True)):
-        if indices and (numel >= most or update is not chunk.updates[index - 1]):
+        if indices and (numel + weight.numel() > most or update is not chunk.updates[index - 1]):
             yield indices
             indices, numel = [], 0
         indices.append(index)

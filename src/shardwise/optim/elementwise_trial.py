@@ -46,7 +46,8 @@ class _RefusingReductions(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", str(func))
-        if args and 0 < _numel(result) < _numel(args[0]) and not name.startswith("new_"):
+        may_be_smaller = name.startswith(("new_", "unbind"))
+        if args and 0 < _numel(result) < _numel(args[0]) and not may_be_smaller:
             raise ValueError(f"it calls {name}(), whose result depends on how a tensor is sliced")
         return result
 
