@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardwise.optim.base import Optimizer as Optimizer
     from shardwise.optim.elementwise import Elementwise as Elementwise
     from shardwise.optim.galore import GaLore as GaLore
+    from shardwise.optim.lion import Lion as Lion
     from shardwise.optim.muon import Muon as Muon
     from shardwise.optim.sam import SAM as SAM
     from shardwise.optim.zenflow import ZenFlow as ZenFlow
@@ -44,6 +45,7 @@ _MODULES = {
     "CheckpointError": "formats.errors",
     "Elementwise": "optim.elementwise",
     "GaLore": "optim.galore",
+    "Lion": "optim.lion",
     "LossScaling": "schedule.loss_scaling",
     "Muon": "optim.muon",
     "Optimizer": "optim.base",

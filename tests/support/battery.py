@@ -46,7 +46,7 @@ OPTIMIZERS = {
     "muon": Entry(sw.Muon, tolerance=2e-3),
     "compact muon": Entry(sw.Muon, "compact", 3e-2),
     # A sign flips now and then when a gradient is rounded differently.
-    "lion": Entry(partial(Lion, weight_decay=0.1), tolerance=2e-3),
+    "lion": Entry(partial(sw.Lion, weight_decay=0.1), tolerance=2e-3),
     # It has scalar state besides its step.
     "elementwise": Entry(partial(sw.Elementwise, torch.optim.NAdam, weight_decay=0.1)),
     "compact lion": Entry(Lion, "compact", 3e-2),

@@ -12,7 +12,7 @@ from shardwise.kernels import AdamWBatch, AdamWCoefficients, CompactAdamWBatch
 from shardwise.kernels.codes import coded_names
 from shardwise.kernels.noise import noise_seed
 from shardwise.optim.base import CommonKeywords, Optimizer
-from shardwise.optim.checks import require_number
+from shardwise.optim.checks import require_betas, require_number
 from shardwise.optim.registry import TORCH_ADAMW
 from shardwise.schedule.rule import Chunk, Needs, Options, ParamInfo, Rule, State, Update
 
@@ -29,11 +29,7 @@ class AdamWRule(Rule):
     def check(self, options: Options) -> None:
         for name in ("lr", "eps", "weight_decay"):
             require_number(name, options[name])
-        betas = options["betas"]
-        if not (isinstance(betas, tuple | list) and len(betas) == 2):
-            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-        for index, beta in enumerate(betas):
-            require_number(f"betas[{index}]", beta, below=1)
+        require_betas(options["betas"])
         # These come with groups that were written for torch's Adam and AdamW.
         for name in ("amsgrad", "maximize"):
             if options.get(name):

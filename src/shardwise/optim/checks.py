@@ -17,6 +17,13 @@ def require_number(
         raise ValueError(f"{name} must be a finite number, at least 0{bound}, not {value!r}")
 
 
+def require_betas(betas: object) -> None:
+    if not (isinstance(betas, tuple | list) and len(betas) == 2):
+        raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+    for index, beta in enumerate(betas):
+        require_number(f"betas[{index}]", beta, below=1)
+
+
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         *others, last = map(repr, choices)
