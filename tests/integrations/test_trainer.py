@@ -301,6 +301,7 @@ def test_accelerator_prepare(two_ranks, own_loop, name):
         (lm.OPTIMIZERS["offloaded"], {"fp16": True}, "fp16 loss scaling"),
         (lm.OPTIMIZERS["zeroflow"], {"fp16": True}, "fp16 loss scaling"),
         ((sw.AdamW, {"lr": 1.0}), {}, "disagrees with learning_rate"),
+        ((sw.Elementwise, {"optimizer_class": "os.system"}), {}, "needs a class"),
         ((torch.optim.SGD, {}), {}, "one of shardwise's optimizer classes"),
     ],
 )

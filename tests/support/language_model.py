@@ -25,6 +25,7 @@ OPTIMIZERS = {
     "zeroflow": (sw.ZeroFlow, {"zo_eps": 1e-2}),
     "sam": (sw.SAM, {"rho": 0.2, "offload_grads": True}),
     "lion": (Lion, {"storage": sw.Storage("cpu")}),
+    "nadam": (sw.Elementwise, {"optimizer_class": torch.optim.NAdam, "overlap": "forward"}),
 }
 
 
@@ -52,7 +53,7 @@ def build_optimizer(name, model):
     if kind is sw.SAM:
         rho = keywords.pop("rho")
         return sw.SAM(sw.AdamW(groups, **keywords), model=model, rho=rho)
-    return kind(groups, **keywords)
+    return kind(params=groups, **keywords)
 
 
 def own_loop(name, model=None):

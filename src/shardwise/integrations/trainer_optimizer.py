@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
+from shardwise.optim.elementwise import Elementwise
 from shardwise.optim.two_pass import AnyOptimizer, TwoPassOptimizer
 
 # TrainingArguments has these, so a second value could only disagree.
@@ -24,7 +25,12 @@ def check_choice(kind: Any, keywords: Mapping[str, Any]) -> None:
     is_wrapper = isinstance(kind, type) and issubclass(kind, TwoPassOptimizer)
     base = keywords.get("base_optimizer", AdamW) if is_wrapper else kind
     if not (isinstance(base, type) and issubclass(base, Optimizer)):
-        raise TypeError(f"this Trainer takes one of shardwise's optimizer classes, not {base!r}")
+        raise TypeError(
+            f"this Trainer takes one of shardwise's optimizer classes, not {base!r}; for one of "
+            "torch's, pass (sw.Elementwise, {'optimizer_class': ...})"
+        )
+    if issubclass(base, Elementwise) and not isinstance(keywords.get("optimizer_class"), type):
+        raise TypeError("Elementwise needs a class, as in {'optimizer_class': torch.optim.NAdam}")
     if "model" in keywords:
         raise ValueError("leave model out of the optimizer's keywords: the Trainer supplies it")
 
@@ -58,15 +64,24 @@ def build_optimizer(
         {"params": [param for name, param in trained if name in decayed]},
         {"params": [param for name, param in trained if name not in decayed], "weight_decay": 0.0},
     ]
-    accepted, usual = _keywords_of(kind), {"lr": args.learning_rate}
+    wrapped = [own.pop("optimizer_class")] if issubclass(kind, Elementwise) else []
+    accepted = _wrapped_keywords(*wrapped) if wrapped else _keywords_of(kind)
+    usual, name = {"lr": args.learning_rate}, (*wrapped, kind)[0].__name__
     if "weight_decay" in accepted:
         usual["weight_decay"] = args.weight_decay
     elif args.weight_decay:
-        raise ValueError(f"{kind.__name__} takes no weight_decay: set the TrainingArguments' to 0")
+        raise ValueError(f"{name} takes no weight_decay: set the TrainingArguments' to 0")
     if {"betas", "eps"} <= accepted:  # Adam's betas would not suit a class such as Lion.
         usual |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    optimizer: Optimizer = kind(groups, model=model, **usual | own)
+    optimizer: Optimizer = kind(*wrapped, groups, model=model, **usual | own)
     return optimizer
+
+
+def _wrapped_keywords(wrapped: type) -> set[str]:
+    """The names that a torch optimizer takes, less betas and epsilon if they are not Adam's."""
+    defaults = {name: p.default for name, p in inspect.signature(wrapped).parameters.items()}
+    is_like_adam = (defaults.get("betas"), defaults.get("eps")) == ((0.9, 0.999), 1e-8)
+    return set(defaults) if is_like_adam else defaults.keys() - {"betas", "eps"}
 
 
 def _keywords_of(kind: type) -> set[str]:
