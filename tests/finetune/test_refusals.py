@@ -26,7 +26,7 @@ def model_copy(model_dir, tmp_path):
         ({"data": None}, "--data"),
         ({"steps": "many"}, "--steps"),
         ({"steps": 0}, "--steps must be at least 1"),
-        ({"optimizer": "sgd"}, "adamw"),
+        ({"optimizer": "lamb"}, "adamw"),
         ({"lr": "nan"}, "--lr must be a positive number"),
         ({"held_out": 1}, "--held-out must be at least 0 and below 1"),
         ({"micro_batch_size": 5}, "exceeds --batch-size"),

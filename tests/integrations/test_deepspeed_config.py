@@ -115,6 +115,7 @@ def test_offloads_precision_auto_and_old_spellings(ranks, tmp_path):
         ('{"fp16": {"enabled": true, "fp16_master_weights_and_grads": true}}', "grads changes"),
         ('{"fp16": {"enabled": true, "initial_scale_power": 9999}}', "power must be from 0 to 64"),
         ('{"fp16": {"enabled": true, "loss_scale_windw": 9}}', "did you mean loss_scale_window"),
+        ('{"optimizer": {"type": "Lion", "params": {"eps": 1}}}', "eps is not a key"),
         ('{"optimizer": {"type": "Lamb"}}', "optimizer.type is 'Lamb'"),
         (
             '{"optimizer": {"type": "Adam", "params": {"adam_w_mode": false, "weight_decay": 1}}}',
@@ -191,3 +192,20 @@ def test_batch_sizes_must_multiply():
     assert config.batch_sizes(ranks=2) == (4, 3)
     with pytest.raises(ValueError, match="train_batch_size 24 is not"):
         config.batch_sizes(ranks=5)
+
+
+@pytest.mark.filterwarnings("ignore:DeepSpeed config")
+def test_lion_follows_its_paper_with_deepspeeds_default_betas():
+    lion = {"type": "lion", "params": {"lr": 0.01, "weight_decay": 0.5}}
+    model, optimizer, _ = sw.from_deepspeed_config(
+        torch.nn.Linear(8, 8, bias=False), {"optimizer": lion, "gradient_clipping": 0}
+    )
+    (weight,) = model.parameters()
+    expected, average = weight.detach().clone(), torch.zeros(8, 8)
+    for grad in torch.randn(9, 8, 8, generator=torch.Generator().manual_seed(0)):
+        weight.grad = grad
+        optimizer.step()
+        expected -= 0.01 * ((0.9 * average + 0.1 * grad).sign() + 0.5 * expected)
+        average = 0.999 * average + 0.001 * grad
+    torch.testing.assert_close(weight, expected)
+    torch.testing.assert_close(optimizer.state_dict()["state"][0]["exp_avg"], average)

@@ -222,7 +222,7 @@ def test_measures_what_it_is_not_told(command, monkeypatch, tmp_path):
         ("--gpus 0 --gpu-memory 24GB", "does not go with --gpus 0"),
         ("--tflops nan", "--tflops must be"),
         ("--seq-len 4096", "limit of 2048"),
-        ("--optimizer sgd", "one of adamw"),
+        ("--optimizer lamb", "one of adamw"),
         ("--optimizer-args eps=1", "needs --optimizer"),
         ("--optimizer adamw --optimizer-args rank", "name=value pairs"),
         ("--optimizer adamw --optimizer-args lr=1", "pass --lr"),

@@ -18,7 +18,7 @@ from shardwise.finetune.options import (
     Packing,
     TrackerName,
 )
-from shardwise.optim.registry import OPTIMIZERS
+from shardwise.optim.registry import NAMED_OPTIMIZERS
 
 
 def finetune(
@@ -165,7 +165,7 @@ def finetune(
         str | None, automatic("The prompt for the generated samples.", "from the data")
     ] = None,
     optimizer: Annotated[
-        str, typer.Option(help=f"The optimizer: one of {', '.join(OPTIMIZERS)}.")
+        str, typer.Option(help=f"The optimizer: one of {', '.join(NAMED_OPTIMIZERS)}.")
     ] = Options.optimizer,
     optimizer_args: flags.OptimizerArgs = None,
     objective: flags.Objective = Options.objective,

@@ -10,7 +10,7 @@ import typer
 
 from shardwise.cli import flags
 from shardwise.cli.flags import automatic
-from shardwise.optim.registry import OPTIMIZERS
+from shardwise.optim.registry import NAMED_OPTIMIZERS, OPTIMIZERS
 from shardwise.plan.request import Request, check_ranges, flag_of, read_size
 
 
@@ -51,7 +51,8 @@ def plan(
         str | None, automatic("Disk bandwidth per second, such as 2GB.", "assumed", metavar="SIZE")
     ] = None,
     optimizer: Annotated[
-        str | None, automatic(f"The optimizer to plan for: one of {', '.join(OPTIMIZERS)}.", "all")
+        str | None,
+        automatic(f"The optimizer to plan for: one of {', '.join(NAMED_OPTIMIZERS)}.", "all"),
     ] = None,
     optimizer_args: flags.OptimizerArgs = None,
     objective: flags.Objective = Request.objective,

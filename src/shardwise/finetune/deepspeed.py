@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.finetune.options import LrSchedule
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig, read_config
+from shardwise.optim.registry import TORCH_OPTIMIZERS
 from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier, flag_of
 
@@ -71,6 +72,7 @@ def _options(config: DeepSpeedConfig, given: Mapping[str, Any]) -> dict[str, Any
     # If a flag changes the placement, leave to the planner the settings that could contradict it.
     is_moved = bool({"stage", "tier", "params", "optimizer"} & {*given, *config.auto_places})
     offloads_params = given.get("params", Tier.DEVICE) is not Tier.DEVICE
+    named = None if config.optimizer == "adamw" else config.optimizer
     return {
         "stage": None if offloads_params else config.stage,
         "params": Tier(config.params) if given.get("stage", 3) == 3 else None,
@@ -82,7 +84,7 @@ def _options(config: DeepSpeedConfig, given: Mapping[str, Any]) -> dict[str, Any
         "micro_batch_size": micro and min(micro, given.get("batch_size", micro)),
         "batch_size": batch_size,
         "max_grad_norm": config.max_grad_norm,
-        "optimizer": None if config.zenflow is None else "zenflow",
+        "optimizer": named if config.zenflow is None else "zenflow",
         "lr": config.peak_lr,
         "weight_decay": config.weight_decay,
         "steps": curve and curve.steps,
@@ -91,6 +93,9 @@ def _options(config: DeepSpeedConfig, given: Mapping[str, Any]) -> dict[str, Any
 
 
 def _optimizer_arguments(config: DeepSpeedConfig, given: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = given.get("optimizer", config.optimizer)
+    if chosen != config.optimizer and {chosen, config.optimizer} & {"lion", *TORCH_OPTIMIZERS}:
+        return {}  # The config's betas and eps are another algorithm's.
     arguments = {name: getattr(config, name) for name in ("betas", "eps") if getattr(config, name)}
     is_zenflow = given.get("optimizer", "zenflow") == "zenflow"
     return arguments | ((config.zenflow or {}) if is_zenflow else {})

@@ -132,6 +132,10 @@ class Options(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.weight_decay and not self.algorithm.has_weight_decay:
+            raise ValueError(
+                f"--optimizer {self.optimizer} has no weight decay: pass --weight-decay 0"
+            )
         if not 0 < self.peak_lr < math.inf:
             raise ValueError(f"--lr must be a positive number, not {self.lr}")
         if self.epochs is not None and not 0 < self.epochs < math.inf:

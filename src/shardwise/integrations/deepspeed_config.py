@@ -17,6 +17,7 @@ from shardwise.storage.policy import Tier
 _TIERS = {"none": "device", "cpu": "cpu", "nvme": "disk"}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "bfp16": "bfloat16", "fp16": "float16"}
 _ADAMS = dict.fromkeys(("Adam", "AdamW", "FusedAdam", "CPUAdam"), "adam") | {"AdamW": "adamw"}
+_OPTIMIZERS = _ADAMS | {"Lion": "lion"}
 _DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _ZENFLOW_AUTO_RATIO = 0.99
 _NEVER = 2**31
@@ -51,6 +52,7 @@ class DeepSpeedConfig:
     is_open: bool = False
 
     has_optimizer: bool = False
+    optimizer: str = "adamw"  # its name in the registry, unless there is a `zenflow` section
     lr: float | None = None
     betas: tuple[float, float] | None = None
     eps: float | None = None
@@ -278,16 +280,22 @@ def _read_zenflow(section: Section, config: DeepSpeedConfig) -> None:
 
 
 def _read_optimizer(section: Section, config: DeepSpeedConfig) -> None:
-    kind, options = section.choose("type", _ADAMS, "AdamW"), section.section("params")
-    is_decoupled = options.take("adam_w_mode", bool) is not False or kind == "adamw"
-    is_torchs_adamw = options.take("torch_adam", bool) and is_decoupled
+    kind, options = section.choose("type", _OPTIMIZERS, "AdamW"), section.section("params")
     config.has_optimizer = True
-    config.lr, config.eps = options.take("lr", float, 1e-3), options.take("eps", float, 1e-8)
-    config.weight_decay = options.take("weight_decay", float, 0.01 if is_torchs_adamw else 0.0)
+    config.lr = options.take("lr", float, 1e-3)
     if (betas := options.take("betas", list, [0.9, 0.999])) is not None:
         if len(betas) != 2 or not all(type(beta) in (int, float) for beta in betas):
             raise ValueError(f"optimizer.params.betas must be two numbers, not {betas}")
         config.betas = tuple(betas)
+    if kind == "lion":
+        if config.zenflow is not None:
+            raise ValueError("zenflow is a variant of Adam, and cannot run optimizer.type Lion")
+        config.optimizer, config.weight_decay = kind, options.take("weight_decay", float, 0.0)
+        return
+    is_decoupled = options.take("adam_w_mode", bool) is not False or kind == "adamw"
+    is_torchs_adamw = options.take("torch_adam", bool) and is_decoupled
+    config.eps = options.take("eps", float, 1e-8)
+    config.weight_decay = options.take("weight_decay", float, 0.01 if is_torchs_adamw else 0.0)
     if not is_decoupled and config.weight_decay != 0:
         raise ValueError(
             "optimizer.params.adam_w_mode false means an L2 penalty, which is not supported"

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig, read_config
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
+from shardwise.optim.lion import Lion
 from shardwise.optim.zenflow import ZenFlow
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.engines import shard
@@ -42,7 +43,7 @@ class DeepSpeedSetup:
 
     Args:
         model: The model to train: cast and sharded, and wrapped in DDP at stages 0 and 1.
-        optimizer: An `AdamW`, or a `ZenFlow` if the config has a `zenflow` section.
+        optimizer: The one that the config names, or a `ZenFlow` if it has a `zenflow` section.
         scheduler: The learning rate scheduler, to step after each optimizer step. It keeps the rate
             constant if the config has no `scheduler`.
         micro_batch_size: The number of samples per forward pass on each rank.
@@ -126,9 +127,8 @@ def from_deepspeed_config(
         micro = math.gcd(parsed.batch_size // ranks, _AUTO["micro_batch_size"])
         micro, count = replace(parsed, micro_batch_size=micro).batch_sizes(ranks)
     micro, count = resolve("micro_batch_size", micro), resolve("accumulation_steps", count)
-    options = {
-        name: resolve(name, getattr(parsed, name)) for name in ("betas", "eps", "weight_decay")
-    }
+    names = ["betas", "weight_decay"] + ["eps"] * (parsed.optimizer != "lion")
+    options = {name: resolve(name, getattr(parsed, name)) for name in sorted(names)}
     options["lr"] = resolve("lr", parsed.peak_lr)
     options["max_grad_norm"] = resolve("max_grad_norm", parsed.max_grad_norm) or None
     if curve := parsed.curve:
@@ -176,7 +176,8 @@ def _build_optimizer(
     options: dict[str, Any],
     epoch: int | None,
 ) -> Optimizer:
-    kind = AdamW if parsed.zenflow is None else ZenFlow
+    usual: Any = Lion if parsed.optimizer == "lion" else AdamW
+    kind: Callable[..., Optimizer] = usual if parsed.zenflow is None else ZenFlow
     options = options | parsed.zenflow_options(epoch) | {"model": model}
     options |= {"overlap": "forward" if parsed.overlaps else None}
     if parsed.offloads_gradients:
@@ -186,7 +187,7 @@ def _build_optimizer(
         }
     storage = Storage(parsed.tier, path=parsed.path)
     if parsed.offloaded_share < 1 and parsed.tier != "device" and parsed.params == "device":
-        whole = sum(AdamW(model.parameters()).memory().values())
+        whole = sum(usual(model.parameters()).memory().values())
         storage = replace(storage, device_budget=int((1 - parsed.offloaded_share) * whole))
     return kind(groups, storage=storage, **options)
 

@@ -52,6 +52,16 @@ class Algorithm:
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
     #: From the optimizer, how many times a step runs the model on its batch.
     passes: Callable[[Any], int] = lambda _: 1
+    #: For `Elementwise`: the class in `torch.optim` that it runs.
+    torch_class: str | None = None
+
+    @property
+    def can_be_compact(self) -> bool:
+        return self.torch_class is None
+
+    @property
+    def has_weight_decay(self) -> bool:
+        return self.torch_class != "Rprop"
 
 
 def _once_a_window(options: Mapping[str, Any]) -> float:
@@ -79,6 +89,7 @@ OPTIMIZERS = {
     "galore": Algorithm("GaLore", tuned_lr=3e-4),
     # With this, one rate suits both the matrices and what takes AdamW.
     "muon": Algorithm("Muon", options={"adjust_lr_fn": "match_rms_adamw"}),
+    "lion": Algorithm("Lion", lr=4e-6),
     "zeroflow": Algorithm(
         "ZeroFlow", Traits(needs_closure=True, uses_gradients=False), lr=1e-6, passes=_forwards
     ),
@@ -88,3 +99,15 @@ OPTIMIZERS = {
         passes=lambda _: 2,
     ),
 }
+
+#: Torch's element-wise optimizers. `plan` compares them only when it is asked for one.
+TORCH_OPTIMIZERS = {
+    name.lower(): Algorithm("Elementwise", lr=lr, torch_class=name)
+    for lr, names in (
+        (Algorithm.lr, ("Adam", "Adamax", "NAdam", "RAdam", "Adagrad", "RMSprop", "Rprop")),
+        (1e-3, ("SGD", "ASGD", "Adadelta")),  # whose steps shrink with the gradient
+    )
+    for name in names
+}
+#: Every name that `--optimizer` takes. No name from a user's file is ever imported.
+NAMED_OPTIMIZERS = OPTIMIZERS | TORCH_OPTIMIZERS

@@ -33,7 +33,7 @@ def rows(work: Workload) -> Iterator[Row]:
             tiers = [Tier.CPU, Tier.DISK]
         else:
             tiers = all_tiers
-        for precision in _choices(request.precision, Precision):
+        for precision in _choices(request.precision, request.precisions):
             yield from (Row(params, precision, tier) for tier in _choices(request.tier, tiers))
 
 

@@ -119,7 +119,7 @@ def measure_footprint(meta_model: PreTrainedModel, request: Request) -> Footprin
         block_matrix=max((p.nbytes for block in blocks for p in block.parameters()), default=0),
         trains_head=head is None or head.requires_grad,
         tied=tied,
-        state={precision: measure_state(meta_model, request, precision) for precision in Precision},
+        state={each: measure_state(meta_model, request, each) for each in request.precisions},
         hidden=width * itemsize,
         queries=queries * itemsize,
         keys=keys * itemsize,

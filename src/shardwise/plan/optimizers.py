@@ -3,10 +3,11 @@
 import ast
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import shardwise as sw
-from shardwise.optim.registry import OPTIMIZERS
+from shardwise.optim.registry import NAMED_OPTIMIZERS
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,13 +58,20 @@ def build_named(
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors}]
     if not decay_vectors:
         groups[1]["weight_decay"] = 0.0
-    algorithm, keywords = OPTIMIZERS[name], keywords | parse_arguments(arguments)
+    algorithm, keywords = NAMED_OPTIMIZERS[name], keywords | parse_arguments(arguments)
     build: Callable[..., Optimizer] = getattr(sw, algorithm.class_name)
     if algorithm.traits.wraps_optimizer:
         own = {
             key: keywords.pop(key) for key in algorithm.traits.wrapper_options if key in keywords
         }
         return build(sw.AdamW(groups, model=model, **keywords), model=model, **own)
+    if algorithm.torch_class:
+        import torch
+
+        build = partial(build, getattr(torch.optim, algorithm.torch_class))
+    if not algorithm.has_weight_decay:
+        keywords.pop("weight_decay", None)
+        groups = [group | {"weight_decay": 0.0} for group in groups]
     if not algorithm.traits.uses_gradients:
         keywords.pop("max_grad_norm", None)
     return build(groups, model=model, **{"lr": algorithm.lr, **algorithm.options} | keywords)

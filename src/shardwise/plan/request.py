@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from shardwise.optim.registry import OPTIMIZERS, Algorithm
+from shardwise.optim.registry import NAMED_OPTIMIZERS, Algorithm
 from shardwise.plan.optimizers import parse_arguments
 from shardwise.storage.sizes import parse_bytes
 
@@ -84,9 +84,9 @@ class Request:
 
     def __post_init__(self) -> None:
         check_ranges(vars(self), _RANGES)
-        if self.optimizer not in OPTIMIZERS:
+        if self.optimizer not in NAMED_OPTIMIZERS:
             raise ValueError(
-                f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {self.optimizer!r}"
+                f"--optimizer must be one of {', '.join(NAMED_OPTIMIZERS)}, not {self.optimizer!r}"
             )
         parse_arguments(self.optimizer_args)
         self._check_batch_sizes()
@@ -94,6 +94,8 @@ class Request:
             raise ValueError(f"{flag} does not go with --no-activation-checkpointing")
         if self.overlap is Overlap.BACKWARD and not self.algorithm.traits.can_update_in_backward:
             raise ValueError(f"--optimizer {self.optimizer} cannot take --overlap backward")
+        if self.precision is Precision.COMPACT and not self.algorithm.can_be_compact:
+            raise ValueError(f"--optimizer {self.optimizer} cannot take --precision compact")
         if self.offload_grads and not self.algorithm.traits.uses_gradients:
             raise ValueError(f"--optimizer {self.optimizer} has no gradients for --offload-grads")
         if self.overlap is Overlap.BACKWARD and self.dtype is Dtype.FLOAT16:
@@ -114,7 +116,12 @@ class Request:
 
     @property
     def algorithm(self) -> Algorithm:
-        return OPTIMIZERS[self.optimizer]
+        return NAMED_OPTIMIZERS[self.optimizer]
+
+    @property
+    def precisions(self) -> list[Precision]:
+        """Those in which the optimizer can keep its state."""
+        return list(Precision) if self.algorithm.can_be_compact else [Precision.EXACT]
 
     @property
     def sequences_per_example(self) -> int:

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor, nn
 
 import shardwise as sw
+from shardwise.optim.base import Optimizer
 from shardwise.optim.low_rank import LEFT, RIGHT
 from shardwise.optim.two_pass import unwrap_optimizer
 from shardwise.plan.matrices import MatrixWork
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Precision, Request
 from shardwise.schedule.rule import Needs
-from shardwise.schedule.state.slices import chunk_bytes
+from shardwise.schedule.state.slices import UPDATE_NUMEL, chunk_bytes
 from shardwise.schedule.state.spec import fields_of, row_width
 from shardwise.storage.arena import PAGE, aligned
 
 _FLOAT32, _FLOAT64 = 4, 8
 # ZenFlow scores columns in fp64, so many values at a time.
 _SCORED_AT_ONCE = 1 << 22
+# An allowance: the master, the gradient, and what the update and the encoding add.
+_UPDATE_TEMPORARIES = 6
 
 
 class Stream(NamedTuple):
@@ -78,16 +81,24 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
         passes=request.algorithm.passes(usual),
         streams=tuple(streams),
         projections=sum(_projection(needs) for _, needs in pairs),
-        scratch=max(_scratch(*pair, precision) for pair in pairs),
         matrices=MatrixWork(
             tuple(needs.matrix_shape for _, needs in pairs if needs.matrix_shape),
             usual.defaults.get("ns_steps", 0),
             precision is Precision.COMPACT,
         ),
+        scratch=max(_update_temporaries(usual, pairs), *(_scratch(*p, precision) for p in pairs)),
         reads_whole_gradients=any(
             needs.hot_columns or _low_rank_shape(needs) for _, needs in pairs
         ),
     )
+
+
+def _update_temporaries(optimizer: Optimizer, pairs: Sequence[tuple[Tensor, Needs]]) -> int:
+    """What a rule in plain torch takes for one slice, where a fused kernel takes nothing."""
+    if not unwrap_optimizer(optimizer).step_runner.rule.is_plain_torch:
+        return 0
+    largest = max(param.numel() for param, _ in pairs)
+    return _UPDATE_TEMPORARIES * _FLOAT32 * min(largest, UPDATE_NUMEL["cuda"])
 
 
 def _field_bytes(param: Tensor, needs: Needs, precision: Precision) -> Iterator[int]:
