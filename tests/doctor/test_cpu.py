@@ -45,7 +45,7 @@ def test_one_wrong_bit_in_a_kernels_output_is_reported(doctor, monkeypatch, name
 
     def wrong(batch):
         right(batch)
-        if name == "sum_squares":
+        if name.startswith("sum_"):
             batch.outs[0].copy_(batch.outs[0].float())
         else:
             first = batch[0].target if name == "perturb" else tree_leaves(batch)[0]
@@ -54,7 +54,7 @@ def test_one_wrong_bit_in_a_kernels_output_is_reported(doctor, monkeypatch, name
     monkeypatch.setattr(cpu, name, wrong)
     status, findings = doctor(skip=all_but(f"kernel {name}"))
     assert (status, failures(findings)) == (1, {f"kernel {name}": "wrong"})
-    if name != "sum_squares":
+    if not name.startswith("sum_"):
         assert set(findings["cpu", f"kernel {name}"]["details"]["wrong_values"].values()) == {1}
 
 

@@ -14,6 +14,7 @@ from support.kernel_cases import (
     check_descend,
     check_gaussian,
     check_perturb,
+    check_products,
     check_squares,
 )
 from support.processes import finish, start_python
@@ -41,6 +42,12 @@ def test_numba_descends_and_perturbs_as_the_reference_does(dtypes):
 @pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
 def test_squares_equal_an_exact_sum(backend, dtype):
     check_squares(backend, "cpu", dtype)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16,) * 2, (torch.float32, torch.float16)])
+def test_products_equal_an_exact_sum(backend, dtypes):
+    check_products(backend, "cpu", dtypes)
 
 
 @pytest.mark.parametrize("threads", [2, 5])
@@ -79,6 +86,7 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     for total_dtype in (torch.bfloat16, torch.float32):
         check_accumulate(backend, "cuda", total_dtype, grad_dtype)
     check_squares(backend, "cuda", grad_dtype)
+    check_products(backend, "cuda", (grad_dtype, grad_dtype))
     check_gaussian(backend, "cuda")
     for dtypes in DESCENT_DTYPES:
         check_descend(backend, "cuda", dtypes)

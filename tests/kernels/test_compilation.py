@@ -22,6 +22,7 @@ from shardwise.kernels import (
     Descent,
     GaussianBatch,
     Perturbation,
+    ProductsBatch,
     SquaresBatch,
 )
 from shardwise.kernels.master import WEIGHT_DTYPES
@@ -67,6 +68,7 @@ def gpu(monkeypatch, tmp_path):
         (gpu.perturbation, "perturb_kernel"),
         (gpu.totals, "accumulate_kernel"),
         (gpu.squares, "squares_kernel"),
+        (gpu.inner_products, "products_kernel"),
     ):
         monkeypatch.setattr(module, name, Compiler(getattr(module, name)))
     return gpu
@@ -133,3 +135,9 @@ def test_squares_are_summed_in_fp64(gpu, dtype, size):
     gpu.sum_squares(SquaresBatch([torch.ones(size, dtype=dtype)], [8192], [torch.ones(1).double()]))
     assert "add.rn.f64" in gpu.squares.squares_kernel.ptx
     assert size == 1 or "ld.global.v" in gpu.squares.squares_kernel.ptx
+
+
+def test_products_are_summed_in_fp64(gpu):
+    values = torch.ones(8192, dtype=torch.bfloat16)
+    gpu.sum_products(ProductsBatch([values], [values], [8192], [torch.ones(1).double()]))
+    assert "add.rn.f64" in gpu.inner_products.products_kernel.ptx

@@ -24,6 +24,7 @@ from shardwise.kernels import (
     Descent,
     GaussianBatch,
     Perturbation,
+    ProductsBatch,
     SquaresBatch,
     reference,
 )
@@ -138,6 +139,23 @@ def check_squares(backend, device, dtype, sizes=((0, 16), (1, 16), (100, 48), (5
         torch.testing.assert_close(out.cpu(), expected, rtol=1e-13, atol=0)
 
 
+def check_products(backend, device, dtypes, sizes=((0, 16), (1, 16), (100, 48), (5000, 2064))):
+    torch.manual_seed(0)
+    tasks = [
+        (
+            *((torch.randn(size) * 1e3).to(device, dtype) for dtype in dtypes),
+            tile,
+            torch.full((-(-size // tile),), math.nan, dtype=torch.float64, device=device),
+        )
+        for size, tile in sizes
+    ]
+    backend.sum_products(ProductsBatch(*zip(*tasks, strict=True)))
+    for left, right, tile, out in tasks:
+        runs = (left.cpu().double() * right.cpu()).split(tile) if left.numel() else ()
+        expected = torch.tensor([math.fsum(run.tolist()) for run in runs], dtype=out.dtype)
+        torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=1e-5)
+
+
 if __name__ == "__main__":
     from shardwise.kernels import gpu
 
@@ -149,6 +167,7 @@ if __name__ == "__main__":
             check_accumulate(gpu, "cpu", *pair)
     for dtype in WEIGHT_DTYPES:
         check_squares(gpu, "cpu", dtype)
+        check_products(gpu, "cpu", (dtype, torch.float32))
     for dtypes in DESCENT_DTYPES:
         check_descend(gpu, "cpu", dtypes)
         check_perturb(gpu, "cpu", dtypes)

@@ -115,6 +115,12 @@ def _sum_squares(shape: make.Shape, values: dtype, _: object) -> Inputs:
     return (torch.randn(size) * 1e3).to(values), _TILE, sums
 
 
+def _sum_products(shape: make.Shape, values: dtype, _: object) -> Inputs:
+    # Positive, since a sum that cancels has no relative accuracy.
+    left, right = ((torch.rand(math.prod(shape)) * 1e3).to(values) for _ in range(2))
+    return left, right, _TILE, torch.zeros(math.ceil(len(left) / _TILE), dtype=torch.float64)
+
+
 _INPUT_MAKERS: dict[str, tuple[Any, Callable[[make.Shape, dtype, float | None], Inputs]]] = {
     "adamw": (kernels.AdamWBatch, _adamw),
     "compact_adamw": (kernels.CompactAdamWBatch, _compact_adamw),
@@ -124,4 +130,5 @@ _INPUT_MAKERS: dict[str, tuple[Any, Callable[[make.Shape, dtype, float | None], 
     "perturb": (kernels.Perturbation, _perturb),
     "gaussian": (kernels.GaussianBatch, _gaussian),
     "sum_squares": (kernels.SquaresBatch, _sum_squares),
+    "sum_products": (kernels.ProductsBatch, _sum_products),
 }

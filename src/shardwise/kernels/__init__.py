@@ -21,6 +21,7 @@ from shardwise.kernels.arguments import (
     Descent,
     GaussianBatch,
     Perturbation,
+    ProductsBatch,
     SquaresBatch,
 )
 
@@ -33,6 +34,7 @@ __all__ = [
     "Descent",
     "GaussianBatch",
     "Perturbation",
+    "ProductsBatch",
     "SquaresBatch",
     "backend_for",
 ]
@@ -54,6 +56,8 @@ class Backend(Protocol):
     def gaussian(self, batch: GaussianBatch) -> None: ...
 
     def perturb(self, perturbations: list[Perturbation]) -> None: ...
+
+    def sum_products(self, batch: ProductsBatch) -> None: ...
 
     def sum_squares(self, batch: SquaresBatch) -> None: ...
 

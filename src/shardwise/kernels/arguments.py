@@ -173,6 +173,15 @@ class SquaresBatch(NamedTuple):
     outs: list[Tensor]
 
 
+class ProductsBatch(NamedTuple):
+    """For `sum_products`: `out[i]` is the fp64 inner product of a pair's i-th `tile` values."""
+
+    lefts: list[Tensor]
+    rights: list[Tensor]
+    tiles: list[int]
+    outs: list[Tensor]
+
+
 class FixedTensors(tuple[Tensor, ...]):
     """Tensors that keep their memory and are passed in every step, so their facts can be cached."""
 

@@ -19,6 +19,7 @@ from shardwise.kernels.arguments import (
     Descent,
     GaussianBatch,
     Perturbation,
+    ProductsBatch,
     SquaresBatch,
 )
 from shardwise.kernels.master import join_master, store_master
@@ -157,6 +158,15 @@ def accumulate(batch: AccumulateBatch) -> None:
         for part in _slices(totals.numel(), step) if _is_allowed(guard) else ():
             total, scaled = totals.view(-1)[part], grad.view(-1)[part].float() * grad_scale
             total.copy_(scaled if restarts else scaled + total)
+
+
+def sum_products(batch: ProductsBatch) -> None:
+    step = _slice_numel(batch.lefts, _PLAIN_BYTES)
+    for left, right, tile, out in zip(*batch, strict=True):
+        for tiles in _slices(len(out), step // tile):
+            part = slice(tiles.start * tile, tiles.stop * tile)
+            run = left.view(-1)[part].double().mul_(right.view(-1)[part])
+            out[tiles] = torch.nn.functional.pad(run, (0, -len(run) % tile)).view(-1, tile).sum(1)
 
 
 def sum_squares(batch: SquaresBatch) -> None:

@@ -10,6 +10,7 @@ from shardwise.kernels.arguments import SquaresBatch
 from shardwise.kernels.gpu.compact import compact_adamw
 from shardwise.kernels.gpu.descent import descend
 from shardwise.kernels.gpu.exact import adamw, columns_adamw
+from shardwise.kernels.gpu.inner_products import sum_products
 from shardwise.kernels.gpu.launch import BLOCK
 from shardwise.kernels.gpu.noise import gaussian
 from shardwise.kernels.gpu.perturbation import perturb
@@ -24,6 +25,7 @@ __all__ = [
     "descend",
     "gaussian",
     "perturb",
+    "sum_products",
     "sum_squares",
     "try_launch",
 ]
