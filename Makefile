@@ -66,10 +66,13 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[finetune]'
 	touch $@
 
-# DeepSpeed gets a folder of its own, which only the ranks that run it put on their path.
-$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) tests/requirements-deepspeed.txt | $(BIN)/python
+# DeepSpeed and INFTY get folders of their own, which only the tests that run them put on their path.
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) tests/requirements-deepspeed.txt \
+		tests/requirements-infty.txt | $(BIN)/python
 	$(INSTALL) '.[finetune,trainer,test,lint]'
 	$(INSTALL_LOW_RANK)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/deepspeed \
 		--requirement tests/requirements-deepspeed.txt
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/infty \
+		--requirement tests/requirements-infty.txt
 	touch $@

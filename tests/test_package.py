@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.optim.registry import OPTIMIZERS
+from shardwise.optim.registry import OPTIMIZERS, SAM_VARIANTS
 from support import battery
 from support.processes import finish, start_python
 
-OPTIMIZER_CLASSES = [algorithm.class_name for algorithm in OPTIMIZERS.values()]
+REGISTERED = OPTIMIZERS | SAM_VARIANTS
+OPTIMIZER_CLASSES = [algorithm.class_name for algorithm in REGISTERED.values()]
+OPTIMIZER_CLASSES += ["PCGrad", "GradVac", "CAGrad"]
 CALLABLES = [name for name in sw.__all__ if name not in ("checkpoint", "CheckpointError")]
 
 
@@ -32,7 +34,7 @@ def test_the_example_in_a_docstring_runs(name):
 
 
 def test_every_registered_optimizer_is_in_the_battery_and_has_the_registered_traits():
-    for name, algorithm in OPTIMIZERS.items():
+    for name, algorithm in REGISTERED.items():
         assert name.replace("-", " ") in battery.OPTIMIZERS
         assert getattr(sw, algorithm.class_name).traits == algorithm.traits
 

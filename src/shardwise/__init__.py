@@ -23,10 +23,17 @@ if TYPE_CHECKING:
     from shardwise.optim.apollo import Apollo as Apollo
     from shardwise.optim.apollo import ApolloMini as ApolloMini
     from shardwise.optim.base import Optimizer as Optimizer
+    from shardwise.optim.cagrad import CAGrad as CAGrad
+    from shardwise.optim.cflat import CFlat as CFlat
     from shardwise.optim.elementwise import Elementwise as Elementwise
     from shardwise.optim.galore import GaLore as GaLore
+    from shardwise.optim.gam import GAM as GAM
+    from shardwise.optim.gradvac import GradVac as GradVac
+    from shardwise.optim.gsam import GSAM as GSAM
     from shardwise.optim.lion import Lion as Lion
+    from shardwise.optim.looksam import LookSAM as LookSAM
     from shardwise.optim.muon import Muon as Muon
+    from shardwise.optim.pcgrad import PCGrad as PCGrad
     from shardwise.optim.sam import SAM as SAM
     from shardwise.optim.zenflow import ZenFlow as ZenFlow
     from shardwise.optim.zeroflow import ZeroFlow as ZeroFlow
@@ -51,6 +58,13 @@ _MODULES = {
     "Optimizer": "optim.base",
     "Rule": "schedule.rule",
     "SAM": "optim.sam",
+    "GSAM": "optim.gsam",
+    "LookSAM": "optim.looksam",
+    "CFlat": "optim.cflat",
+    "GAM": "optim.gam",
+    "PCGrad": "optim.pcgrad",
+    "GradVac": "optim.gradvac",
+    "CAGrad": "optim.cagrad",
     "State": "schedule.rule",
     "Storage": "storage.policy",
     "Trainer": "integrations.trainer",

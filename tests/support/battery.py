@@ -10,7 +10,7 @@ import torch
 
 import shardwise as sw
 from support.lion import Lion
-from support.training import SWAP, assert_close, run, sam
+from support.training import SWAP, around_adamw, assert_close, run, sam
 
 
 class Entry(NamedTuple):
@@ -18,11 +18,16 @@ class Entry(NamedTuple):
     precision: str = "exact"
     tolerance: float = 1e-5  # between world sizes and stages
     refuses: Collection[str] = ()
+    is_sampled: bool = True  # if False, it shares its code with one that is, and needs --exhaustive
 
     def keywords(self, tiers="device"):
         storage = sw.Storage(**TIERS[tiers], precision=self.precision)
         clipping = {} if "clipping" in self.refuses else {"max_grad_norm": 0.5}
         return {"optimizer_class": self.optimizer_class, "storage": storage, **clipping}
+
+
+def wrapper(kind, is_sampled=False, **options):
+    return Entry(partial(around_adamw, kind, options), refuses={"backward"}, is_sampled=is_sampled)
 
 
 # A new optimizer is one more line here.
@@ -45,6 +50,14 @@ OPTIMIZERS = {
     # The iteration in bf16 amplifies a gradient's rounding.
     "muon": Entry(sw.Muon, tolerance=2e-3),
     "compact muon": Entry(sw.Muon, "compact", 3e-2),
+    "gsam": wrapper(sw.GSAM, rho=0.5),
+    # The checkpoints fall between SAM's steps.
+    "looksam": wrapper(sw.LookSAM, is_sampled=True, rho=0.5, k=3),
+    "cflat": wrapper(sw.CFlat, rho=0.5),
+    "gam": wrapper(sw.GAM, rho=0.5),
+    "pcgrad": wrapper(sw.PCGrad),
+    "gradvac": wrapper(sw.GradVac, S_T=0.9, beta=0.2),
+    "cagrad": wrapper(sw.CAGrad, is_sampled=True, calpha=0.5),
     # A sign flips now and then when a gradient is rounded differently.
     "lion": Entry(partial(sw.Lion, weight_decay=0.1), tolerance=2e-3),
     # It has scalar state besides its step.
@@ -63,9 +76,16 @@ STAGES = [0, 1, 2, 3]
 def sampled(cases, one_in):
     """Every optimizer with every case. Unless `--exhaustive`, the optimizers take turns."""
     return [
-        pytest.param(name, *case, marks=[pytest.mark.exhaustive] if (row + column) % one_in else [])
-        for row, name in enumerate(OPTIMIZERS)
+        pytest.param(
+            name,
+            *case,
+            marks=[]
+            if entry.is_sampled and (row + column) % one_in == 0
+            else [pytest.mark.exhaustive],
+        )
+        for row, (name, entry) in enumerate(OPTIMIZERS.items())
         for column, case in enumerate(cases)
+        for is_turn in [entry.is_sampled and (row + column) % one_in == 0]
     ]
 
 

@@ -2,10 +2,12 @@ import tempfile
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise.optim.two_pass import OneLossWrapper, SeveralLossesWrapper
 from support.models import awkward, tokens, two_groups
 
 # Every optimizer makes, and removes, a folder of its own in here.
@@ -16,6 +18,10 @@ def sam(params, *, model, rho=0.05, adaptive=False, **keywords):
     return sw.SAM(
         sw.AdamW(params, model=model, **keywords), model=model, rho=rho, adaptive=adaptive
     )
+
+
+def around_adamw(kind, options, params, *, model, **keywords):
+    return kind(sw.AdamW(params, model=model, **keywords), model=model, **options)
 
 
 def build(
@@ -46,14 +52,14 @@ def train(model, optimizer, steps, *, micro_batches=1, no_sync=nullcontext):
     device = next(model.buffers(), next(model.parameters())).device  # parameters may be offloaded
     losses = []
 
-    def sweep(step):
+    def sweep(step, task=0):
         parts = []
         for index in range(micro_batches):
             with ExitStack() as stack:
                 if index < micro_batches - 1:
                     stack.enter_context(optimizer.accumulate())
                     stack.enter_context(no_sync())
-                loss = model(tokens(step, index, device).chunk(ranks)[rank])
+                loss = model(tokens(step, index + 10 * task, device).chunk(ranks)[rank])
                 if loss.requires_grad:
                     (loss / micro_batches).backward()
             parts.append(loss.detach() if loss.requires_grad else loss)
@@ -62,8 +68,11 @@ def train(model, optimizer, steps, *, micro_batches=1, no_sync=nullcontext):
     for step in steps:
         if isinstance(optimizer, sw.ZeroFlow):
             losses.append(optimizer.step(lambda step=step: sweep(step).mean()))
-        elif isinstance(optimizer, sw.SAM):
+        elif isinstance(optimizer, OneLossWrapper):
             losses += optimizer.step(partial(sweep, step))
+        elif isinstance(optimizer, SeveralLossesWrapper):
+            tasks = range(optimizer.most_losses or 3)
+            losses += torch.cat(optimizer.step([partial(sweep, step, task) for task in tasks]))
         else:
             losses += sweep(step)
             optimizer.step()
@@ -111,5 +120,11 @@ def assert_close(actual, expected, tolerance):
     for path, value in expected.items():
         if isinstance(value, torch.Tensor):
             assert relative_error(actual[path], value) <= tolerance, path
+        elif path.endswith("/param_groups"):
+            for got, wanted in zip(actual[path], value, strict=True):
+                if "gradvac_target" in wanted:  # the one option that is measured
+                    target = pytest.approx(wanted["gradvac_target"], abs=tolerance)
+                    wanted = wanted | {"gradvac_target": target}
+                assert got == wanted, path
         else:
             assert actual[path] == value, path

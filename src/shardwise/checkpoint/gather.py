@@ -12,7 +12,7 @@ from shardwise.checkpoint.live import LiveState, live_state_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.formats.arrays.boxes import Box
 from shardwise.formats.values import Address
-from shardwise.optim.two_pass import AnyOptimizer, unwrap_optimizer
+from shardwise.optim.two_pass import AnyOptimizer
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
 
 
@@ -28,7 +28,7 @@ def full_state_dict(model: nn.Module, optimizer: AnyOptimizer | None = None) -> 
         [...]}}`, and on other ranks an empty dict. Every tensor is on the CPU, and trained weights
         are their fp32 masters. Each moment is one fp32 tensor, however it is stored.
     """
-    live = together(lambda: live_state_to_save(model, unwrap_optimizer(optimizer)))
+    live = together(lambda: live_state_to_save(model, optimizer))
     whole: dict[Address, Tensor] = {}
 
     def keep(assignment: Assignment, part: Tensor) -> None:

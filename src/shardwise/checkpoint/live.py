@@ -11,6 +11,7 @@ from shardwise.formats.values import Address, dotted
 from shardwise.kernels.master import store_master
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import progress_tensors
+from shardwise.optim.two_pass import AnyOptimizer, lasting_state_of, unwrap_optimizer
 from shardwise.parallel.internals.fsdp import reshard
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.replacement import follow_replacements
@@ -121,14 +122,28 @@ def live_state(model: nn.Module, optimizer: Optimizer | None) -> LiveState:
     return live
 
 
-def live_state_to_save(model: nn.Module, optimizer: Optimizer | None) -> LiveState:
+def live_state_to_save(model: nn.Module, optimizer: AnyOptimizer | None) -> LiveState:
     """Like `live_state`, but refuse half a step, or a tensor on the meta device."""
-    check_types(model, optimizer)
-    if optimizer is not None:
-        optimizer.step_runner.require_whole_step()
-    live = live_state(model, optimizer)
+    base = unwrap_optimizer(optimizer)
+    check_types(model, base)
+    if base is not None:
+        base.step_runner.require_whole_step()
+    live = live_state(model, base)
+    live.tensors |= wrapper_tensors(live, optimizer)
     _require_values(live)
     return live
+
+
+def wrapper_tensors(live: LiveState, optimizer: AnyOptimizer | None) -> dict[Address, LiveTensor]:
+    """What a wrapper such as LookSAM holds from step to step. `live` has its base optimizer."""
+    if (lasting := lasting_state_of(optimizer)) is None:
+        return {}
+    names = {id(state.param): name for name, state in live.param_states.items()}
+    return {
+        ("optimizer", "state", names[id(state.param)], key): LiveTensor.of(state.spec.layout, local)
+        for state, key, local in lasting.bound([s.param for s in live.param_states.values()])
+        if id(state.param) in names
+    }
 
 
 def check_types(model: object, optimizer: object) -> None:

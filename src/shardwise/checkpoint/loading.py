@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwise.checkpoint import matching
 from shardwise.checkpoint.extra import read_extra
-from shardwise.checkpoint.live import LiveTensor, check_types, live_state
+from shardwise.checkpoint.live import LiveTensor, check_types, live_state, wrapper_tensors
 from shardwise.checkpoint.reads import Copy, Recode, copies, recodes
 from shardwise.checkpoint.tensors import to_torch
 from shardwise.formats.contents import Contents, Hints
@@ -25,7 +25,8 @@ from shardwise.kernels.codes import coded_names
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import read_step
-from shardwise.optim.two_pass import AnyOptimizer, unwrap_optimizer
+from shardwise.optim.two_pass import AnyOptimizer, lasting_state_of, unwrap_optimizer
+from shardwise.optim.wrapper_state import overwrite, split_entry
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.meta import mark_loaded, materialize
 from shardwise.parallel.ranks import rank, together
@@ -89,7 +90,7 @@ def load_contents(
         return contents, transforms
 
     contents, transforms = together(open_and_verify, CheckpointError)
-    prepared = together(lambda: _Load(contents, model, base), CheckpointError)
+    prepared = together(lambda: _Load(contents, model, optimizer), CheckpointError)
     together(prepared.run, CheckpointError)
     mark_loaded(model)
     if transforms is not None:
@@ -119,7 +120,10 @@ def _require_optimizer(contents: Contents) -> None:
 class _Load:
     """One load. The constructor checks all that it can and changes no value; `run` copies."""
 
-    def __init__(self, contents: Contents, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(self, contents: Contents, model: nn.Module, given: AnyOptimizer | None) -> None:
+        optimizer: Optimizer | None = unwrap_optimizer(given)
+        self._lasting = lasting_state_of(given)
+        self._zeroed: list[LiveTensor] = []
         self._contents, self._model, self._optimizer = contents, model, optimizer
         self._reads: list[Copy | Recode] = []
         self._progress: dict[str, tuple[int, AuxState]] = {}
@@ -133,6 +137,7 @@ class _Load:
             self._live = live_state(model, optimizer)
         if optimizer is not None:
             self._plan_optimizer(optimizer)
+            self._plan_wrapper(wrapper_tensors(self._live, given))
         self._plan_model()
         self.extra = read_extra(contents, rank(), world_size())
 
@@ -149,6 +154,9 @@ class _Load:
                 )
                 if name not in self._progress:
                     param_state.reset()
+        with self._lasting.runner.replacing_state() if self._lasting else nullcontext():
+            for tensor in self._zeroed:
+                overwrite(tensor.values, None)
         if optimizer is not None:
             # The state is in place already; this takes the groups, and runs the user's hooks.
             state_dict = optimizer.state_dict()
@@ -180,11 +188,20 @@ class _Load:
                 [own | other for own, other in zip(optimizer.param_groups, saved, strict=True)]
             )
             for name, entry in contents.state.items():
-                self._plan_state(name, entry)
+                self._plan_state(name, split_entry(entry)[0])
         except ValueError as error:
             raise CheckpointError(
                 f"{contents.path} does not suit {type(optimizer).__name__}: {error}"
             ) from None
+
+    def _plan_wrapper(self, tensors: Mapping[Address, LiveTensor]) -> None:
+        """A wrapper may be added to a run or taken off it, so either side may lack its vectors."""
+        for address, tensor in tensors.items():
+            *_, name, key = map(str, address)
+            if key in (entry := self._contents.state.get(name, {})):
+                self._plan_tensor(address, entry[key], tensor)
+            else:
+                self._zeroed.append(tensor)
 
     def _plan_state(self, name: str, entry: Mapping[str, Any]) -> None:
         param_state, prefix = self._live.param_states[name], ("optimizer", "state", name)

@@ -19,7 +19,6 @@ from shardwise.formats.dcp.metadata import Entries, TensorEntry, encode_metadata
 from shardwise.formats.errors import CheckpointError, failing_to
 from shardwise.formats.io.spans import Span
 from shardwise.formats.values import Address
-from shardwise.optim.base import Optimizer
 from shardwise.optim.two_pass import AnyOptimizer, unwrap_optimizer
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
 from shardwise.storage.filesystem import sync_descriptor
@@ -60,7 +59,7 @@ def save(
         {'step': 100}
     """
     folder, base = Path(path).absolute(), unwrap_optimizer(optimizer)
-    live = together(lambda: _describe(model, base), CheckpointError)
+    live = together(lambda: _describe(model, optimizer), CheckpointError)
     folders, held, extras = zip(
         *on_every_rank(lambda: (folder, holdings(live), check_extra(extra)), CheckpointError),
         strict=True,
@@ -102,11 +101,11 @@ def save(
         raise
 
 
-def _describe(model: nn.Module, optimizer: Optimizer | None) -> LiveState:
+def _describe(model: nn.Module, optimizer: AnyOptimizer | None) -> LiveState:
     live = live_state_to_save(model, optimizer)
     for index, group in enumerate(live.groups):
-        assert optimizer
-        for key, value in {**optimizer.step_runner.rule.torch_options, **group}.items():
+        rule = unwrap_optimizer(optimizer).step_runner.rule
+        for key, value in {**rule.torch_options, **group}.items():
             address = ("optimizer", "param_groups", index, key)
             if isinstance(value, Tensor):
                 live.tensors[address] = LiveTensor.whole(value)

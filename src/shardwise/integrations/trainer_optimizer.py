@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
 from shardwise.optim.elementwise import Elementwise
-from shardwise.optim.two_pass import AnyOptimizer, TwoPassOptimizer
+from shardwise.optim.two_pass import AnyOptimizer, Wrapper
 
 # TrainingArguments has these, so a second value could only disagree.
 _ARGUMENTS = {
@@ -22,7 +22,7 @@ _ARGUMENTS = {
 
 def check_choice(kind: Any, keywords: Mapping[str, Any]) -> None:
     """Raise for an `optimizer_cls_and_kwargs` that this Trainer could not build."""
-    is_wrapper = isinstance(kind, type) and issubclass(kind, TwoPassOptimizer)
+    is_wrapper = isinstance(kind, type) and issubclass(kind, Wrapper)
     base = keywords.get("base_optimizer", AdamW) if is_wrapper else kind
     if not (isinstance(base, type) and issubclass(base, Optimizer)):
         raise TypeError(

@@ -24,6 +24,11 @@ def require_betas(betas: object) -> None:
         require_number(f"betas[{index}]", beta, below=1)
 
 
+def require_finite(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value)):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+
+
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         *others, last = map(repr, choices)

@@ -50,8 +50,8 @@ class Algorithm:
     options: Mapping[str, Any] = field(default_factory=dict)
     #: From its options, the share of offloaded state that an average step reads and writes back.
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
-    #: From the optimizer, how many times a step runs the model on its batch.
-    passes: Callable[[Any], int] = lambda _: 1
+    #: From the optimizer, how many times an average step runs the model on its batch.
+    passes: Callable[[Any], float] = lambda _: 1
     #: For `Elementwise`: the class in `torch.optim` that it runs.
     torch_class: str | None = None
 
@@ -62,6 +62,11 @@ class Algorithm:
     @property
     def has_weight_decay(self) -> bool:
         return self.torch_class != "Rprop"
+
+
+def wrapper_traits(*options: str) -> Traits:
+    """Those of an optimizer that wraps another, and has these options of its own."""
+    return Traits(needs_closure=True, wraps_optimizer=True, wrapper_options=options)
 
 
 def _once_a_window(options: Mapping[str, Any]) -> float:
@@ -93,10 +98,22 @@ OPTIMIZERS = {
     "zeroflow": Algorithm(
         "ZeroFlow", Traits(needs_closure=True, uses_gradients=False), lr=1e-6, passes=_forwards
     ),
-    "sam": Algorithm(
-        "SAM",
-        Traits(needs_closure=True, wraps_optimizer=True, wrapper_options=("rho", "adaptive")),
-        passes=lambda _: 2,
+    "sam": Algorithm("SAM", wrapper_traits("rho", "adaptive"), passes=lambda _: 2),
+}
+
+#: None needs less memory or time than AdamW, so `plan` compares one only when it is asked to.
+SAM_VARIANTS = {
+    "gsam": Algorithm("GSAM", wrapper_traits("rho", "alpha"), passes=lambda _: 2),
+    "looksam": Algorithm(
+        "LookSAM", wrapper_traits("rho", "k", "alpha"), passes=lambda looksam: 1 + 1 / looksam.k
+    ),
+    "cflat": Algorithm("CFlat", wrapper_traits("rho", "lamb"), passes=lambda _: 4),
+    "gam": Algorithm(
+        "GAM",
+        wrapper_traits(
+            "rho", "norm_rho", "grad_beta_1", "grad_beta_2", "grad_beta_3", "grad_gamma"
+        ),
+        passes=lambda _: 4,
     ),
 }
 
@@ -110,4 +127,4 @@ TORCH_OPTIMIZERS = {
     for name in names
 }
 #: Every name that `--optimizer` takes. No name from a user's file is ever imported.
-NAMED_OPTIMIZERS = OPTIMIZERS | TORCH_OPTIMIZERS
+NAMED_OPTIMIZERS = OPTIMIZERS | SAM_VARIANTS | TORCH_OPTIMIZERS

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import shardwise as sw
 from shardwise.optim.base import Optimizer
 from shardwise.optim.low_rank import LEFT, RIGHT
-from shardwise.optim.two_pass import unwrap_optimizer
+from shardwise.optim.two_pass import Wrapper, unwrap_optimizer
 from shardwise.plan.matrices import MatrixWork
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Precision, Request
@@ -37,7 +37,7 @@ class StateBytes(NamedTuple):
     resident: int  # always beside the parameters
     with_gradients: int  # there too, unless gradients are offloaded
     moved_share: float  # of what is stored: read, and written back, in an average step
-    passes: int  # over the batch, in a step
+    passes: float  # over the batch, in an average step
     streams: tuple[Stream, ...]
 
     # What a step takes beside the parameters, and frees again.
@@ -71,8 +71,9 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
     declared = zip(params, unwrap_optimizer(usual).step_runner.needs(), strict=True)
     pairs = [(param, needs) for param, needs in declared if param.requires_grad]
     streams = [_stream([n for pair in pairs for n in _field_bytes(*pair, precision)])]
-    if request.algorithm.traits.wraps_optimizer:  # SAM's saved weights
-        streams.append(_stream([param.nbytes for param, _ in pairs]))
+    if isinstance(usual, Wrapper):
+        copies = usual.moves_weights + usual.kept_gradients + len(usual.lasting_vectors)
+        streams.append(_stream([param.nbytes for param, _ in pairs] * copies))
     return StateBytes(
         stored=memory["cpu"],
         resident=resident,

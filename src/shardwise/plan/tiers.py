@@ -53,8 +53,7 @@ def gradient_bytes(work: Workload, placement: Placement) -> Counter[Tier]:
         held = min(held, work.footprint.largest // work.machine.ranks)
     if not placement.offload_grads:
         return _split(work, placement, held, placement.params)
-    # Each of SAM's passes accumulates its own gradients.
-    return Counter({Tier.CPU: held * (2 if work.request.algorithm.traits.wraps_optimizer else 1)})
+    return Counter({Tier.CPU: held})
 
 
 def is_layerwise(work: Workload, placement: Placement) -> bool:

@@ -104,7 +104,7 @@ def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
     passes = calls * (forward_seconds + backward_seconds)
     passes += traffic.earlier_gradients(work, placement) / rates.link
     # Half of the collectives and of the offloaded gradients is taken to overlap with compute.
-    others = traffic.between_ranks(work, placement)
+    others: float = traffic.between_ranks(work, placement)
     others += calls * trained_shard_bytes(work, placement) if placement.offload_grads else 0
     passes = max(passes + others / rates.link / 2, others / rates.link)
 

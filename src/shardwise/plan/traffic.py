@@ -38,11 +38,11 @@ def step_traffic(work: Workload, placement: Placement) -> Traffic:
     up = calls * (sum(phase.up for phase in phases) + gradients)
     down = calls * (sum(phase.down for phase in phases) + gradients)
     up += earlier_gradients(work, placement)
-    return Traffic(up + state, down + state, between_ranks(work, placement))
+    return Traffic(round(up) + state, round(down) + state, between_ranks(work, placement))
 
 
-def model_calls(work: Workload, placement: Placement) -> int:
-    """Return how many times a step calls the model."""
+def model_calls(work: Workload, placement: Placement) -> float:
+    """Return how many times an average step calls the model."""
     passes = work.footprint.state[placement.precision].passes
     return passes * work.accumulation_steps(placement.forward_batch_size)
 
@@ -90,7 +90,7 @@ def step_flops(work: Workload, placement: Placement) -> int:
         one_pass += work.footprint.block_count * _backward_flops(work)
         one_pass += blocks * placement.activation_checkpointing
         one_pass += head * (3 if work.footprint.trains_head else 1)
-    return work.footprint.state[placement.precision].passes * one_pass
+    return round(work.footprint.state[placement.precision].passes * one_pass)
 
 
 def floor_flops(work: Workload) -> int:
@@ -150,4 +150,4 @@ def between_ranks(work: Workload, placement: Placement) -> int:
         in_call, in_step = {2: weights, 3: weights}, {1: trained}
     stage = placement.stage or 0
     nbytes = model_calls(work, placement) * in_call.get(stage, 0) + in_step.get(stage, 0)
-    return nbytes * (ranks - 1) // ranks
+    return round(nbytes) * (ranks - 1) // ranks

@@ -1,0 +1,1 @@
+"""Keeps gradients between the passes of one step, for an optimizer that wraps another."""
