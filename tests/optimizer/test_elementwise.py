@@ -164,6 +164,35 @@ def test_a_skipped_step_advances_no_scalar(kind):
     assert_same(model, expected)
 
 
+def test_fp16_weights_follow_scaled_gradients_and_a_scheduler_that_sets_momentum():
+    model, plain = weights(torch.float16), weights()
+    ours = sw.Elementwise(optim.SGD, model, loss_scaling=sw.LossScaling(init_scale=8.0))
+    theirs = optim.SGD(plain)
+    for each, optimizer in (model, ours), (plain, theirs):
+        scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+        for step in range(1, 6):
+            loss = sum(param.float().sum() for param in each) * step
+            (ours.scale_loss(loss) if optimizer is ours else loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+    assert_same(sw.full_state_dict(model, ours)["model"].values(), plain)
+
+
+@pytest.mark.parametrize("kind", [optim.ASGD, OldStyle])
+def test_torch_resumes_from_a_converted_checkpoint(kind, tmp_path):
+    model, plain = weights(), weights()
+    train(model, ours := build(kind, model), range(6))
+    sw.save(tmp_path / "ours", model, ours)
+    sw.checkpoint.convert(tmp_path / "ours", tmp_path / "theirs.pt", to="torch")
+    saved, theirs = torch.load(tmp_path / "theirs.pt"), build(kind, plain, wraps=False)
+    plain.load_state_dict(saved["model"])
+    theirs.load_state_dict(saved["optimizer"])
+    train(model, ours, range(6, 9))
+    train(plain, theirs, range(6, 9))
+    torch.testing.assert_close(list(plain), list(model))
+
+
 def stepping(name, change):
     def step(self, closure=None):
         for param in self.param_groups[0]["params"]:
