@@ -207,10 +207,9 @@ def test_an_elementwise_row_is_timed_beside_the_optimizer_that_it_runs() -> None
 
 
 def test_perturbing_rows_are_timed_beside_their_baselines(tmp_path: Path) -> None:
-    tables = run_command(
-        tmp_path, "--suites", "perturbing", "training-step", "--rows", "*zeroflow*", "*sam*"
-    )
-    assert len(tables["perturbing"]["rows"]) == 3
+    rows = "*zeroflow*", "shardwise-sam*", "wrapper-pcgrad"
+    tables = run_command(tmp_path, "--suites", "perturbing", "training-step", "--rows", *rows)
+    assert len(tables["perturbing"]["rows"]) == 4
     for row in tables["perturbing"]["rows"].values():
         assert row["ratio"] == row["seconds"] / row["baseline_seconds"]
     floor, zeroflow, _ = tables["training-step"]["rows"].values()

@@ -1,4 +1,4 @@
-"""What ZeroFlow and SAM cost beyond the passes that they must make."""
+"""What ZeroFlow, SAM and the other wrappers cost beyond the passes that they must make."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,8 +15,15 @@ from benchmarks.report import Result, Table, progress
 from benchmarks.rows.training_step import ADAMW, forward
 from benchmarks.turns import COLUMNS, Step, time_in_turns
 from shardwise.kernels.products import multiplies_bfloat16
+from shardwise.optim.two_pass import SeveralLossesWrapper
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+#: For each step of a timed turn, its passes.
+WRAPPER_PASSES = {
+    **dict.fromkeys(("SAM", "GSAM", "PCGrad", "GradVac", "CAGrad"), (2,)),
+    **dict.fromkeys(("CFlat", "GAM"), (4,)),
+    "LookSAM": (2, 1, 1, 1, 1),
+}
 
 
 class Idle(nn.Module):
@@ -70,10 +77,35 @@ def sam(size: str) -> tuple[Step, Step]:
     return partial(sw.SAM(base, model=model).step, lambda: loss().backward()), two_plain_steps
 
 
-ROWS = {
+def wrapper(name: str, size: str) -> tuple[Step, Step]:
+    """Against as many passes and steps of AdamW. LookSAM is timed over its cycle of five steps."""
+    model, loss = llama(size)
+    base = sw.AdamW(model.parameters(), **ADAMW, max_grad_norm=1.0, model=model)
+    optimizer = getattr(sw, name)(base, model=model)
+
+    def closure() -> None:
+        loss().backward()
+
+    def wrapped() -> None:
+        for passes in WRAPPER_PASSES[name]:
+            is_several = isinstance(optimizer, SeveralLossesWrapper)
+            optimizer.step([closure] * passes if is_several else closure)
+
+    def bare() -> None:
+        for passes in WRAPPER_PASSES[name]:
+            for _ in range(passes):
+                base.zero_grad()
+                closure()
+            base.step()
+
+    return wrapped, bare
+
+
+ROWS: dict[str, Callable[[str], tuple[Step, Step]]] = {
     "shardwise-zeroflow-alone": zeroflow_alone,
     "shardwise-zeroflow-step": zeroflow,
     "shardwise-sam-step": sam,
+    **{f"wrapper-{name.lower()}": partial(wrapper, name) for name in WRAPPER_PASSES},
 }
 
 
@@ -83,7 +115,7 @@ def run(options: Options) -> Iterator[Table]:
         progress(f"perturbing {name} ...")
         missing = skipped(("transformers",))
         rows[name] = missing or run_isolated(options, measure, name, options.size, options.steps)
-        yield Table("perturbing", f"ZeroFlow and SAM: the {options.size} Llama.", COLUMNS, rows)
+        yield Table("perturbing", f"ZeroFlow, wrappers: the {options.size} Llama.", COLUMNS, rows)
 
 
 def measure(name: str, size: str, rounds: int) -> Result:
