@@ -193,9 +193,6 @@ class Rule:
     #: Keys that steps add to the parameter groups, and that a load must therefore keep.
     group_state: Collection[str] = ()
 
-    #: Maps a gradient and its weight to the tensor that counts in the global norm instead.
-    reweigh: Callable[[Tensor, Tensor], Tensor] | None = None
-
     def update(
         self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Options, step: int
     ) -> None:

@@ -37,8 +37,8 @@ class StepRunner:
     Args:
         groups: Returns the optimizer's current parameter groups.
         option_names: The keys of a group that a fused rule reads. `Rule.update` sees them all.
-        is_secondary: Whether this runner works beside another one of the same parameters, as SAM's
-            does. It then gets gradients in backward only under that one's `GradCollector.divert`.
+        is_secondary: Whether this runner works beside another one of the same parameters, as a
+            wrapper's does. It then leaves the parameters to that one, and makes no step.
     """
 
     def __init__(
@@ -59,7 +59,6 @@ class StepRunner:
         scaling = settings.loss_scaling
         self.loss_scaler = LossScaler(scaling, groups) if scaling else None
         self._groups = groups
-        self._is_secondary = is_secondary
         # Otherwise `TakenGradients` watches them.
         self._leaves_scaled_grads = bool(scaling) and not settings.takes_gradients_in_backward
         names = None if rule.is_plain_torch else self.option_names
@@ -75,7 +74,6 @@ class StepRunner:
             self._plans,
             self._zero1,
             self._failure,
-            is_active=not is_secondary,
         )
         self.hooks = HookSet(model, settings, self._failure, self.gradients, is_secondary)
         weakref.finalize(self, shut_down, self.binding, self._zero1, self.hooks, os.getpid())
@@ -143,7 +141,7 @@ class StepRunner:
             self.drop_offloaded_gradients()
             return
         scaler = self.loss_scaler if batch.param_states else None
-        if scaler and not self._is_secondary:
+        if scaler:
             scaler.require_scaled_loss()
 
         if self.settings.overlap == "backward":
@@ -157,7 +155,7 @@ class StepRunner:
 
         if scaler and not updated.param_states:
             scaler.record_overflow()
-        elif scaler and not self._is_secondary:  # which makes only the first half of a step
+        elif scaler:
             scaler.record_step()
         if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)
@@ -275,7 +273,7 @@ class StepRunner:
         loss_scale = self.loss_scaler.state.loss_scale if self.loss_scaler else 1.0
         with closing(Preparation(self.rule, self._plans, batch)) as preparation:
             if self.settings.needs_norms:
-                squares = norms.measure(batch, self.rule.reweigh)
+                squares = norms.measure(batch)
                 with self._failure.recording():
                     preparation.prefetch()
                 self.grad_norm = (norms.to_host(squares).sum().sqrt() / loss_scale).float()

@@ -33,7 +33,6 @@ class GradCollector:
     Args:
         read_options: Returns a copy of each group's current hyperparameters.
         prepare: Begins the updates of a batch.
-        is_active: If False, `take` declines gradients except under another collector's `divert`.
     """
 
     def __init__(
@@ -44,8 +43,6 @@ class GradCollector:
         plans: PlanCache,
         zero1: Zero1Exchange,
         failure: Failure,
-        *,
-        is_active: bool,
     ) -> None:
         self.in_backward = BackwardUpdates(prepare)
         self._settings = settings
@@ -54,7 +51,6 @@ class GradCollector:
         self._plans = plans
         self._zero1 = zero1
         self._failure = failure
-        self._is_active = is_active
         self._is_accumulating = False
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._transfers: deque[Task] = deque()
@@ -90,8 +86,6 @@ class GradCollector:
 
     def take(self, offered: Sequence[tuple[ParamState, Tensor]]) -> bool:
         """Called during backward with final gradients. False leaves them to add up in `.grad`."""
-        if not self._is_active:
-            return False
         updates_now = self._settings.overlap == "backward" and not self._is_accumulating
         offloads, in_backward = self._settings.offload_grads, self.in_backward
         with self._lock, torch.no_grad():
@@ -167,15 +161,6 @@ class GradCollector:
             yield
         finally:
             self._is_accumulating = outer
-
-    @contextmanager
-    def divert(self, other: "GradCollector") -> Iterator[None]:
-        """A backward in here gives its gradients to `other`, and not to this collector."""
-        self._is_active, other._is_active = False, True
-        try:
-            yield
-        finally:
-            self._is_active, other._is_active = True, False
 
     def _refuse_second_gradient(self, state: ParamState) -> None:
         if state in self.in_backward.param_states:
