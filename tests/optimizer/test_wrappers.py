@@ -4,6 +4,7 @@ import copy
 import importlib
 import io
 import math
+import runpy
 import sys
 from functools import partial
 from pathlib import Path
@@ -303,3 +304,12 @@ def test_closures_of_the_wrong_kind_are_refused():
         build("gradvac", model).step([closure] * 3)
     with pytest.raises(TypeError, match="needs a closure"):
         build("gsam", model).step([closure])
+
+
+def test_the_example_keeps_the_first_task_by_replaying_it():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/second_task.py"))
+    for name in set(example["METHODS"]) - {"AdamW", "PCGrad, replay"}:
+        del example["METHODS"][name]
+    found = example["compare"](seed=0, steps=100)
+    assert found["PCGrad, replay"][0] > found["AdamW"][0] + 20
+    assert found["PCGrad, replay"][1] > found["Before the second task"][1] + 20
