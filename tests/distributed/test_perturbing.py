@@ -1,4 +1,4 @@
-"""ZeroFlow and SAM on several ranks, beyond the battery."""
+"""ZeroFlow, SAM and the other wrappers on several ranks, beyond the battery."""
 
 import math
 from collections import Counter
@@ -97,9 +97,11 @@ def around_torchs_sgd(stage):
     model = awkward() if stage is None else sw.shard(awkward(), stage)
     base = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     train(model, sw.SAM(base, model=model, rho=0.5), range(3))
+    train(model, sw.GAM(base, model=model, rho=0.5), range(3, 4))
+    train(model, sw.CAGrad(base, model=model), range(4, 5))
     return sw.full_state_dict(model)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_sam_around_a_torch_optimizer(ranks, stage):
+def test_wrappers_around_a_torch_optimizer(ranks, stage):
     assert_close(ranks(3, around_torchs_sgd, stage)[0], around_torchs_sgd(None), 1e-5)

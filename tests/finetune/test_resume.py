@@ -34,6 +34,7 @@ def contents(folder):
         {"optimizer": "galore", "optimizer_args": "rank=4,update_proj_gap=3", "stage": 3},
         {"optimizer": "zeroflow", "lr": 1e-4, "params": "cpu"},
         {"optimizer": "sam", "optimizer_args": "rho=0.1,eps=1e-6", "stage": 0},
+        {"optimizer": "looksam", "optimizer_args": "k=3,eps=1e-6", "dtype": "bfloat16"},
         pytest.param({"dtype": "bfloat16", "tier": "cpu"}, marks=pytest.mark.gpu),
         pytest.param({"forward_batch_size": 4, "params": "cpu"}, marks=pytest.mark.gpu),
         pytest.param({"optimizer": "zenflow", "tier": "cpu", "stage": 3}, marks=pytest.mark.gpu),

@@ -61,6 +61,7 @@ ON_ONE_GPU = [
     ("wide", "--optimizer muon --optimizer-args ns_steps=2 --tier device"),
     ("long", "--optimizer zeroflow"),
     ("tied", "--optimizer sam --tier cpu"),
+    ("tied", "--optimizer gam --tier cpu --offload-grads"),
     ("wide", "--tier device --freeze mlp"),
     ("experts", f"--params cpu {RECOMPUTE}"),
 ]
