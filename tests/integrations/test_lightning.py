@@ -98,7 +98,17 @@ def fit_and_resume(out, name, engine, device):
 def cases():
     """Each on the CPU, and a few on a GPU as well unless the run is exhaustive."""
     names_by_engine = {
-        None: ("adamw", "backward", "zenflow", "galore", "sam", "zeroflow", "lion", "nadam"),
+        None: (
+            "adamw",
+            "backward",
+            "zenflow",
+            "galore",
+            "sam",
+            "zeroflow",
+            "lion",
+            "muon",
+            "nadam",
+        ),
         "ddp": ("offloaded", "backward"),
         "fsdp": ("adamw", "apollo"),
     }

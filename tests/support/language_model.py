@@ -24,6 +24,8 @@ OPTIMIZERS = {
     "galore": (sw.GaLore, {"rank": 4}),
     "zeroflow": (sw.ZeroFlow, {"zo_eps": 1e-2}),
     "sam": (sw.SAM, {"rho": 0.2, "offload_grads": True}),
+    # With no iteration, since that would amplify the rounding in which frameworks differ.
+    "muon": (sw.Muon, {"ns_steps": 0}),
     "lion": (Lion, {"storage": sw.Storage("cpu")}),
     "nadam": (sw.Elementwise, {"optimizer_class": torch.optim.NAdam, "overlap": "forward"}),
 }
@@ -48,7 +50,7 @@ def build_optimizer(name, model):
         {"params": [param for param in trained if param.ndim == 1], "weight_decay": 0.0},
     ]
     keywords = {"lr": LR, "weight_decay": 0.1, "model": model, **keywords}
-    keywords |= {} if kind is Lion else ADAM
+    keywords |= {Lion: {}, sw.Muon: {f"adamw_{k}": v for k, v in ADAM.items()}}.get(kind, ADAM)
     keywords |= {"max_grad_norm": clip_of(name)} if clip_of(name) else {}
     if kind is sw.SAM:
         rho = keywords.pop("rho")

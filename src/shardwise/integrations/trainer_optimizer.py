@@ -10,6 +10,7 @@ from torch import nn
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
 from shardwise.optim.elementwise import Elementwise
+from shardwise.optim.registry import named_for_muon
 from shardwise.optim.two_pass import AnyOptimizer, Wrapper
 
 # TrainingArguments has these, so a second value could only disagree.
@@ -71,8 +72,10 @@ def build_optimizer(
         usual["weight_decay"] = args.weight_decay
     elif args.weight_decay:
         raise ValueError(f"{name} takes no weight_decay: set the TrainingArguments' to 0")
-    if {"betas", "eps"} <= accepted:  # Adam's betas would not suit a class such as Lion.
-        usual |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    for named in (adam, named_for_muon(adam)):
+        if named.keys() <= accepted:  # Adam's betas would not suit a class such as Lion.
+            usual |= named
     optimizer: Optimizer = kind(*wrapped, groups, model=model, **usual | own)
     return optimizer
 

@@ -17,10 +17,10 @@ from shardwise.kernels.products import multiplies_bfloat16
 from shardwise.optim.adamw import AdamWRule
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_count, require_flag, require_number
+from shardwise.optim.registry import ADAMW_IN_MUON, named_for_muon
 from shardwise.optim.targets import embedding_weight_ids
 from shardwise.schedule.rule import Chunk, Needs, Options, ParamInfo, Rule, State
 
-_ADAMW_NAMES = {"betas": "adamw_betas", "eps": "adamw_eps"}
 _MOST_NS_STEPS = 99  # as in torch
 
 
@@ -45,7 +45,7 @@ def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int, eps
 
 
 def _for_adamw(options: Options) -> Options:
-    own = {name: options[key] for name, key in _ADAMW_NAMES.items()}
+    own = {name: options[key] for name, key in ADAMW_IN_MUON.items()}
     return {**options, **own, "lr": options["lr"] * options["adamw_lr_ratio"]}
 
 
@@ -186,7 +186,7 @@ class Muon(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("use_muon") is False:
-            param_group = {_ADAMW_NAMES.get(key, key): value for key, value in param_group.items()}
+            param_group = named_for_muon(param_group)
         super().add_param_group(param_group)
 
     def _check_step(self) -> None:

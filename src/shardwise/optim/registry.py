@@ -10,6 +10,8 @@ TORCH_ADAMW = MappingProxyType(
     dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False)
     | {"foreach": None, "fused": None, "decoupled_weight_decay": True}
 )
+#: What Muon calls these options of AdamW, which trains its other parameters.
+ADAMW_IN_MUON = MappingProxyType({"betas": "adamw_betas", "eps": "adamw_eps"})
 _ASSUMED_AUTO_INTERVAL = 2
 
 
@@ -67,6 +69,11 @@ class Algorithm:
 def wrapper_traits(*options: str) -> Traits:
     """Those of an optimizer that wraps another, and has these options of its own."""
     return Traits(needs_closure=True, wraps_optimizer=True, wrapper_options=options)
+
+
+def named_for_muon(options: Mapping[str, Any]) -> dict[str, Any]:
+    """AdamW's `options`, under the names by which Muon takes them."""
+    return {ADAMW_IN_MUON.get(name, name): value for name, value in options.items()}
 
 
 def _once_a_window(options: Mapping[str, Any]) -> float:
