@@ -25,6 +25,7 @@ OPTIMIZERS = {
     "galore": {"optimizer_args": "rank=4"},
     "zeroflow": {"optimizer_args": "zo_eps=1e-2", "lr": 1e-3},
     "sam": {},
+    "muon": {"optimizer_args": "ns_steps=1"},
 }
 RESIDENT = {"tier": "device", "overlap": "none"}
 

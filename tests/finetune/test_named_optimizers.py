@@ -1,4 +1,4 @@
-"""Torch's optimizers and Lion, by the names that flags and configs give them."""
+"""Torch's optimizers, Lion and Muon, by the names that flags and configs give them."""
 
 import json
 
@@ -51,3 +51,15 @@ def test_what_cannot_run_is_named(finetune, flags, cause):
     run = finetune(**flags)
     assert run.status
     assert cause in run.stderr
+
+
+def test_a_deepspeed_config_names_muon(finetune, tmp_path):
+    params = {"muon_lr": 0.02, "adam_lr": 0.005, "momentum": 0.8}
+    config = {"optimizer": {"type": "Muon", "params": params}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    arguments = "momentum=0.8,adjust_lr_fn=None,adamw_lr_ratio=0.25"
+    arguments += ",adamw_betas=(0.9,0.95),adamw_eps=1e-10"
+    flags = {"optimizer": "muon", "optimizer_args": arguments, "weight_decay": 0, "lr": 0.02}
+    common = {"lr_schedule": "constant", "warmup_steps": 0}
+    actual = finetune(deepspeed=path, lr=None, **common).weights
+    torch.testing.assert_close(actual, finetune(**flags, **common).weights)

@@ -1,12 +1,14 @@
 """`from_deepspeed_config` against real DeepSpeed on the same file."""
 
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import shardwise as sw
 from shardwise.integrations.deepspeed_config import read_config
+from shardwise.optim.muon import orthogonalize
 from support import deepspeed_runs as runs
 from support.training import assert_close
 
@@ -27,7 +29,7 @@ def own_batch(step, index):
     return runs.batch(100 * step + 10 * index + torch.distributed.get_rank())
 
 
-def by_deepspeed(config):
+def by_deepspeed(config, *, has_moments=True):
     deepspeed, model, rates = runs.import_deepspeed(), runs.toy(), []
     trained = [param for param in model.parameters() if param.requires_grad]
     engine = deepspeed.initialize(model=model, model_parameters=trained, config=config)[0]
@@ -36,6 +38,8 @@ def by_deepspeed(config):
         for index in range(engine.gradient_accumulation_steps()):
             engine.backward(engine(own_batch(step, index)))
             engine.step()
+    if not has_moments:
+        return rates, engine.module.state_dict()
     return rates, {k[6:]: v for k, v in runs.tensors_of(engine).items() if k.startswith("model/")}
 
 
@@ -64,6 +68,28 @@ def test_the_job_is_deepspeeds(deepspeed, ranks, stage, scheduler):
     rates, weights = ranks(2, by_us, config)[0]
     assert rates == pytest.approx(expected_rates, rel=1e-12)
     assert_close({name: weights[name] for name in expected}, expected, 1e-4)
+
+
+def test_muon_is_deepspeeds(deepspeed, ranks):
+    params = {"muon_lr": 0.02, "adam_lr": 0.005, "momentum": 0.8, "weight_decay": 0.1}
+    params |= {"ns_method": "standard", "torch_adam": True}
+    config = runs.config(1, more={"optimizer": {"type": "Muon", "params": params}})
+    expected, start = deepspeed(2, by_eager_deepspeed, config)[1], runs.toy().state_dict()
+    weights = ranks(2, by_us, config)[0][1]
+    moved = [{n: each[n] - start[n] for n in expected} for each in (weights, expected)]
+    assert_close(*moved, 2e-2)
+
+
+def by_eager_deepspeed(config):
+    """With torch's iteration: DeepSpeed's rounds more often, which would hide a wrong factor."""
+    runs.import_deepspeed()
+
+    def iterate(matrix, steps):
+        return orthogonalize(matrix.bfloat16(), (3.4445, -4.775, 2.0315), steps, 1e-7).float()
+
+    its_own = "deepspeed.runtime.zero.muon.original_muon.zeropower_via_newtonschulz5"
+    with torch.compiler.set_stance("force_eager"), patch(its_own, iterate):
+        return by_deepspeed(config, has_moments=False)
 
 
 def placed(config, auto):
@@ -116,6 +142,8 @@ def test_offloads_precision_auto_and_old_spellings(ranks, tmp_path):
         ('{"fp16": {"enabled": true, "initial_scale_power": 9999}}', "power must be from 0 to 64"),
         ('{"fp16": {"enabled": true, "loss_scale_windw": 9}}', "did you mean loss_scale_window"),
         ('{"optimizer": {"type": "Lion", "params": {"eps": 1}}}', "eps is not a key"),
+        ('{"optimizer": {"type": "Muon", "params": {"per_head_muon": true}}}', "changes the"),
+        ('{"optimizer": {"type": "Muon", "params": {"lr": "auto", "adam_lr": 1}}}', "be equal"),
         ('{"optimizer": {"type": "Lamb"}}', "optimizer.type is 'Lamb'"),
         (
             '{"optimizer": {"type": "Adam", "params": {"adam_w_mode": false, "weight_decay": 1}}}',

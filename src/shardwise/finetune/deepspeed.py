@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise.finetune.options import LrSchedule
 from shardwise.integrations.deepspeed_config import DeepSpeedConfig, read_config
-from shardwise.optim.registry import TORCH_OPTIMIZERS
+from shardwise.optim.registry import TORCH_OPTIMIZERS, named_for_muon
 from shardwise.plan.optimizers import parse_arguments
 from shardwise.plan.request import Dtype, Overlap, Precision, Request, Tier, flag_of
 
@@ -97,5 +97,7 @@ def _optimizer_arguments(config: DeepSpeedConfig, given: Mapping[str, Any]) -> d
     if chosen != config.optimizer and {chosen, config.optimizer} & {"lion", *TORCH_OPTIMIZERS}:
         return {}  # The config's betas and eps are another algorithm's.
     arguments = {name: getattr(config, name) for name in ("betas", "eps") if getattr(config, name)}
+    if chosen == "muon":
+        return named_for_muon(arguments) | config.muon
     is_zenflow = given.get("optimizer", "zenflow") == "zenflow"
     return arguments | ((config.zenflow or {}) if is_zenflow else {})

@@ -17,7 +17,7 @@ from shardwise.storage.policy import Tier
 _TIERS = {"none": "device", "cpu": "cpu", "nvme": "disk"}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "bfp16": "bfloat16", "fp16": "float16"}
 _ADAMS = dict.fromkeys(("Adam", "AdamW", "FusedAdam", "CPUAdam"), "adam") | {"AdamW": "adamw"}
-_OPTIMIZERS = _ADAMS | {"Lion": "lion"}
+_OPTIMIZERS = _ADAMS | {"Lion": "lion", "Muon": "muon"}
 _DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _ZENFLOW_AUTO_RATIO = 0.99
 _NEVER = 2**31
@@ -59,6 +59,7 @@ class DeepSpeedConfig:
     weight_decay: float | None = None
     max_grad_norm: float | None = None
     curve: WarmupSchedule | None = None
+    muon: dict[str, Any] = field(default_factory=dict)  # its keywords beyond those above
     zenflow: dict[str, Any] | None = None
     epochs_between_selections: int | None = None
 
@@ -161,6 +162,8 @@ def _read(top: Section) -> DeepSpeedConfig:
             config.notes.append(
                 f"the learning rate peaks at warmup_max_lr {config.peak_lr}, not at lr"
             )
+    if config.muon and config.curve and config.curve.peak is not None:
+        config.muon["adamw_lr_ratio"] = 1.0  # DeepSpeed gives every group that one rate.
     config.check_grad_dtype(config.dtype)
     config.ignored = list(top.ignored_keys())
     return config
@@ -282,8 +285,12 @@ def _read_zenflow(section: Section, config: DeepSpeedConfig) -> None:
 def _read_optimizer(section: Section, config: DeepSpeedConfig) -> None:
     kind, options = section.choose("type", _OPTIMIZERS, "AdamW"), section.section("params")
     config.has_optimizer = True
-    config.lr = options.take("lr", float, 1e-3)
-    if (betas := options.take("betas", list, [0.9, 0.999])) is not None:
+    is_muon = kind == "muon"
+    if is_muon:
+        _read_muon(options, config)
+    else:
+        config.lr = options.take("lr", float, 1e-3)
+    if (betas := options.take("betas", list, [0.9, 0.95 if is_muon else 0.999])) is not None:
         if len(betas) != 2 or not all(type(beta) in (int, float) for beta in betas):
             raise ValueError(f"optimizer.params.betas must be two numbers, not {betas}")
         config.betas = tuple(betas)
@@ -293,8 +300,8 @@ def _read_optimizer(section: Section, config: DeepSpeedConfig) -> None:
         config.optimizer, config.weight_decay = kind, options.take("weight_decay", float, 0.0)
         return
     is_decoupled = options.take("adam_w_mode", bool) is not False or kind == "adamw"
-    is_torchs_adamw = options.take("torch_adam", bool) and is_decoupled
-    config.eps = options.take("eps", float, 1e-8)
+    is_torchs_adamw = options.take("torch_adam", bool) and is_decoupled and not is_muon
+    config.eps = options.take("eps", float, 1e-10 if is_muon else 1e-8)
     config.weight_decay = options.take("weight_decay", float, 0.01 if is_torchs_adamw else 0.0)
     if not is_decoupled and config.weight_decay != 0:
         raise ValueError(
@@ -302,6 +309,30 @@ def _read_optimizer(section: Section, config: DeepSpeedConfig) -> None:
         )
     if options.take("bias_correction", bool) is False:
         raise ValueError("optimizer.params.bias_correction false is not supported by shardwise")
+
+
+def _read_muon(options: Section, config: DeepSpeedConfig) -> None:
+    if config.zenflow is not None:
+        raise ValueError("zenflow is a variant of Adam, and cannot run optimizer.type Muon")
+    is_auto, shared = options.is_auto("lr"), options.take("lr", float)
+    config.lr, adam_lr = (
+        options.take(key, float, default if shared is None and not is_auto else shared)
+        for key, default in (("muon_lr", 0.02), ("adam_lr", 3e-4))
+    )
+    if config.lr != adam_lr and not (config.lr and adam_lr is not None):
+        raise ValueError(
+            "optimizer.params.muon_lr and adam_lr must be equal, or both be numbers with muon_lr "
+            "above 0"
+        )
+    momentum = options.take("momentum", float)
+    config.optimizer = "muon"
+    config.muon = {
+        "momentum": 0.95 if momentum is None else momentum,
+        "adjust_lr_fn": "original",
+        "adamw_lr_ratio": adam_lr / config.lr if config.lr else 1.0,
+    }
+    if options.choose("ns_method", {"standard": False, "gram": True}, "gram"):
+        config.notes.append("Muon runs the standard iteration; ns_method gram differs by rounding")
 
 
 def _read_scheduler(section: Section) -> WarmupSchedule:

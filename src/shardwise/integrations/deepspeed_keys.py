@@ -61,7 +61,7 @@ UNSUPPORTED = {
         zero_quantized_gradients zero_quantized_nontrainable_weights zero_quantized_weights
         zeropp_loco_param
     """),
-    "optimizer.params": _words("amsgrad maximize max_grad_norm"),
+    "optimizer.params": _words("amsgrad maximize max_grad_norm per_head_muon"),
     "bf16": _words("bf16_master_weights_and_grads bf16_optimizer_states"),
     "data_types": _words("buffer_dtype keep_in_fp32_modules param_dtype"),
 }

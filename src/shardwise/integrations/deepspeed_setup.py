@@ -16,6 +16,8 @@ from shardwise.integrations.deepspeed_config import DeepSpeedConfig, read_config
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
 from shardwise.optim.lion import Lion
+from shardwise.optim.muon import Muon
+from shardwise.optim.registry import named_for_muon
 from shardwise.optim.zenflow import ZenFlow
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.engines import shard
@@ -176,7 +178,7 @@ def _build_optimizer(
     options: dict[str, Any],
     epoch: int | None,
 ) -> Optimizer:
-    usual: Any = Lion if parsed.optimizer == "lion" else AdamW
+    usual: Any = {"lion": Lion, "muon": Muon}.get(parsed.optimizer, AdamW)
     kind: Callable[..., Optimizer] = usual if parsed.zenflow is None else ZenFlow
     options = options | parsed.zenflow_options(epoch) | {"model": model}
     options |= {"overlap": "forward" if parsed.overlaps else None}
@@ -185,11 +187,19 @@ def _build_optimizer(
             "offload_grads": True,
             "grad_dtype": parsed.grad_dtype and getattr(torch, parsed.grad_dtype),
         }
+    if parsed.muon:
+        options = named_for_muon(options) | parsed.muon
+        groups = [_muon_group(group) if isinstance(group, dict) else group for group in groups]
     storage = Storage(parsed.tier, path=parsed.path)
     if parsed.offloaded_share < 1 and parsed.tier != "device" and parsed.params == "device":
-        whole = sum(usual(model.parameters()).memory().values())
+        whole = sum(usual(model.parameters(), model=model).memory().values())
         storage = replace(storage, device_budget=int((1 - parsed.offloaded_share) * whole))
     return kind(groups, storage=storage, **options)
+
+
+def _muon_group(group: dict[str, Any]) -> dict[str, Any]:
+    """As in DeepSpeed, a group's `betas` and `eps` are Adam's, and its `lr` is Adam's too."""
+    return ({"adamw_lr_ratio": 1.0} if "lr" in group else {}) | named_for_muon(group)
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
