@@ -43,11 +43,8 @@ def check_rule(rule: object) -> None:
 
 def _check_matrix_rule(rule: Rule) -> None:
     kind = type(rule).__name__
-    has_direction = type(rule).direction is not Rule.direction
-    if not rule.transforms_matrices and (
-        rule.matrix_state or has_direction or rule.calls_apply_direction
-    ):
-        raise TypeError(f"{kind} updates matrices, so it must define transform_matrix()")
+    if not rule.transforms_matrices and rule.matrix_state:
+        raise TypeError(f"{kind} has matrix_state, so it must define transform_matrix()")
     if rule.matrix_dtype not in WEIGHT_DTYPES:
         raise ValueError(f"{kind}.matrix_dtype must be fp32, bf16 or fp16, not {rule.matrix_dtype}")
     check_state(kind, rule.matrix_state)
