@@ -9,9 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise as sw
 from shardwise.optim import muon
+from shardwise.plan.matrices import MatrixWork
 from shardwise.schedule.state import slices
 from support.models import awkward
 from support.training import SWAP, assert_identical, relative_error, run
@@ -271,3 +273,11 @@ def test_a_wrong_rule_for_matrices_is_refused_before_any_change(methods, message
     with pytest.raises((TypeError, ValueError), match=message):
         step_on(params, sw.Optimizer(params, rule(), {"lr": 0.1}), [1])
     assert all(map(torch.equal, params, weights(SHAPES)))
+
+
+def test_the_planner_counts_the_flops_that_torch_counts():
+    shapes = [(24, 70), (70, 24), (3, 20, 12)]
+    params = weights(shapes)
+    with FlopCounterMode(display=False) as counter:
+        step_on(params, sw.Muon(params, ns_steps=3), [1])
+    assert MatrixWork(tuple(map(torch.Size, shapes)), 3).flops == counter.get_total_flops()

@@ -107,6 +107,9 @@ def _room_for_blocks(work: Workload, fit: Fit) -> int:
     room = fit.usable["GPU"] - fit.memory.gpu - RING_CHUNKS * chunk_bytes("cpu")
     state = sizes.state[fit.placement.precision]
     beside = state.resident + state.with_gradients + state.scratch + state.projections
+    ranks = work.machine.ranks
+    beside += state.matrices.beside_parameters(ranks, is_streamed=True, on_gpu=True)
+    beside += state.matrices.slice_scratch(ranks, on_gpu=True)
     budget = _whole_units(room / (1 + beside / (sizes.weights + sizes.gradients)))
     all_blocks = (sum(sizes.blocks) + sum(sizes.block_gradients)) / work.machine.ranks
     budget = min(budget, _whole_units(all_blocks) + _BUDGET_UNIT)
