@@ -20,12 +20,12 @@ class MatrixWork(NamedTuple):
     is_compact: bool = False
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return sum(shape.numel() for shape in self.shapes)
 
     @property
     def direction_bytes(self) -> int:
-        return _BFLOAT16 * self.count
+        return _BFLOAT16 * self.numel
 
     @property
     def flops(self) -> int:

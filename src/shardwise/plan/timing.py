@@ -117,7 +117,7 @@ def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
     transforms = _transform_seconds(work, placement, rates)
     # Training waits for whole matrices, whose state travels during their products.
     matrices = work.footprint.state[placement.precision].matrices
-    waited = max(transforms, update * matrices.count / max(work.footprint.trained_count, 1))
+    waited = max(transforms, update * matrices.numel / max(work.footprint.trained_count, 1))
     return StepTime(
         flops=flops * work.rank_batch_size * work.seq_len,
         compute=compute,
