@@ -228,7 +228,7 @@ def test_quality_trains_each_row_and_draws_it(tmp_path: Path, capsys, monkeypatc
 
     monkeypatch.setitem(PAIRS["galore"].options, "rank", 8)
     monkeypatch.setattr(quality, "ROWS", quality.ROWS | low_rank_rows("galore", PAIRS["galore"]))
-    rows = ["adamw", "adamw-compact", "zenflow", "galore", "galore-remainder"]
+    rows = ["adamw", "adamw-compact", "zenflow", "galore", "galore-remainder", "muon"]
     rows += ["galore-peer"] if find_spec("galore_torch") else []
     quality.main([*recipe, "--lrs", "1e-2", "--rows", *rows])
     reference, *others = json.loads((tmp_path / "results.json").read_text())["runs"]

@@ -281,3 +281,17 @@ def test_the_planner_counts_the_flops_that_torch_counts():
     with FlopCounterMode(display=False) as counter:
         step_on(params, sw.Muon(params, ns_steps=3), [1])
     assert MatrixWork(tuple(map(torch.Size, shapes)), 3).flops == counter.get_total_flops()
+
+
+def two_rows_under_sam(stage):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(9, 2), nn.Linear(2, 5))
+    model = model if stage is None else sw.shard(model, stage)
+    optimizer = sw.SAM(sw.Muon(model.parameters(), lr=0.1, model=model), model=model)
+    optimizer.step(lambda: model(drawn([(4, 9)], 1)[0]).square().mean().backward())
+    return sw.full_state_dict(model).get("model")
+
+
+def test_a_rank_may_have_no_rows_of_a_matrix(ranks):
+    actual, expected = ranks(3, two_rows_under_sam, 3)[0], two_rows_under_sam(None)
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
