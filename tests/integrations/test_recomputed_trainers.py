@@ -22,6 +22,7 @@ accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error:.*whole (logits|batch)")
 
 ROWS = 4  # in a per-device batch
+ATTENTION_CALLS = 2 * 2 * 2 * 2 * ROWS + 2  # steps, batches, blocks, passes; each block's trial
 LABELS = lm.TOKENS.masked_fill(lm.TOKENS % 3 == 0, -100)
 DATA = [{"input_ids": x, "labels": y} for x, y in zip(lm.TOKENS, LABELS, strict=True)]
 
@@ -125,7 +126,7 @@ def test_trainer(tmp_path, monkeypatch, case):
     expected, model = run(transformers.Trainer, llama()), sw.recompute(llama(), micro_batch_size=1)
     rows, logits = watch(model, monkeypatch)
     assert_same_run(run(sw.Trainer, model), expected, 2e-2 if case == "autocast" else 1e-4)
-    assert rows == [1] * (2 * 2 * 2 * 2 * ROWS)  # steps, batches, blocks, passes
+    assert rows == [1] * ATTENTION_CALLS
     assert (not logits) == is_tiled
 
 
@@ -184,7 +185,7 @@ def test_sft(tmp_path, monkeypatch, case):
         sw.recompute(trainer.model, micro_batch_size=1)
     rows, logits = watch(model, monkeypatch)
     assert_same_run(outcome(trainer), expected, 2e-2 if case == "autocast" else 1e-4)
-    assert rows == [1] * (2 * 2 * 2 * 2 * ROWS)  # so the blocks are not checkpointed twice
+    assert rows == [1] * ATTENTION_CALLS  # so the blocks are not checkpointed twice
     assert (not logits) == is_tiled
 
 
