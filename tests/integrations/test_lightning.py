@@ -24,6 +24,7 @@ class Module(lightning.LightningModule):
     def __init__(self, name):
         super().__init__()
         self.name, self.model, self.losses = name, lm.llama(), []
+        self.first_losses = {}  # by step
 
     def configure_model(self):
         if self.device_mesh is not None:
@@ -37,6 +38,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, tokens):
         self.losses.append(loss := self.model(tokens, labels=tokens).loss)
+        self.first_losses.setdefault(self.global_step, loss)
         return loss
 
     def configure_optimizers(self):
@@ -68,7 +70,7 @@ def fit(out, name, engine=None, resume=None, kind=Module, device="cpu", **more):
         sharding = lightning.pytorch.strategies.ModelParallelStrategy
         strategy = sharding(2, 1) if engine == "fsdp" else "ddp"
         more |= {"devices": 2, "strategy": strategy, "use_distributed_sampler": False}
-    is_one_pass = name == "sam" or kind is ManualModule
+    is_one_pass = name.endswith("sam") or kind is ManualModule
     trainer = lightning.Trainer(
         accelerator=device,
         max_epochs=2,
@@ -81,9 +83,11 @@ def fit(out, name, engine=None, resume=None, kind=Module, device="cpu", **more):
     )
     trainer.fit(module := kind(name), ckpt_path=resume)
     assert isinstance(module.model.state_dict()["lm_head.weight"], DTensor) == (engine == "fsdp")
-    losses = torch.stack(module.losses).detach().view(-1, 2)
+    if name.endswith("sam"):
+        losses = torch.stack(list(module.first_losses.values())).detach()
+    else:
+        losses = torch.stack(module.losses).detach().view(-1, 2).mean(1)
     assert losses.device.type == device
-    losses = losses[:, 0] if name == "sam" else losses.mean(1)
     if engine:
         dist.all_reduce(losses.div_(2))
     return losses.tolist(), sw.full_state_dict(module.model).get("model")
@@ -104,6 +108,7 @@ def cases():
             "zenflow",
             "galore",
             "sam",
+            "looksam",
             "zeroflow",
             "lion",
             "muon",

@@ -388,7 +388,7 @@ def retries():
 @pytest.mark.parametrize("case", retries(), ids=lambda case: "-".join(map(str, case)))
 def test_a_retry_with_a_smaller_batch_starts_clean(request, own_loop, tmp_path, case):
     name, engine, _ = case
-    arguments = (tmp_path, *case, 4 if name in ("sam", "zeroflow") else 2)
+    arguments = (tmp_path, *case, 4 if name in ("sam", "looksam", "zeroflow") else 2)
     if engine:
         found = request.getfixturevalue("two_ranks")(run_out_of_memory, *arguments)[0]
     else:

@@ -27,6 +27,7 @@ OPTIMIZERS = {
     # With no iteration, since that would amplify the rounding in which frameworks differ.
     "muon": (sw.Muon, {"ns_steps": 0}),
     "lion": (Lion, {"storage": sw.Storage("cpu")}),
+    "looksam": (sw.LookSAM, {"rho": 0.2, "storage": sw.Storage("cpu")}),
     "nadam": (sw.Elementwise, {"optimizer_class": torch.optim.NAdam, "overlap": "forward"}),
 }
 
@@ -52,9 +53,9 @@ def build_optimizer(name, model):
     keywords = {"lr": LR, "weight_decay": 0.1, "model": model, **keywords}
     keywords |= {Lion: {}, sw.Muon: {f"adamw_{k}": v for k, v in ADAM.items()}}.get(kind, ADAM)
     keywords |= {"max_grad_norm": clip_of(name)} if clip_of(name) else {}
-    if kind is sw.SAM:
+    if kind.traits.wraps_optimizer:
         rho = keywords.pop("rho")
-        return sw.SAM(sw.AdamW(groups, **keywords), model=model, rho=rho)
+        return kind(sw.AdamW(groups, **keywords), model=model, rho=rho)
     return kind(params=groups, **keywords)
 
 
