@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -134,6 +135,8 @@ def planned_and_peak(folder, scratch, shape, flags, scaled=True, tile_tokens=Non
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(patch.object(*change))
+        if scaled and re.search("--optimizer [sg]am", flags):  # whose rings hold such slices
+            stack.enter_context(patch.dict(slices.UPDATE_NUMEL, cuda=16 << 10))
         status = main(arguments)
     if dist.is_initialized() and not had_group:
         dist.destroy_process_group()
