@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
+from shardwise.optim.two_pass import SeveralLossesWrapper
 from shardwise.parallel.structure import unwrap
 from support.battery import OPTIMIZERS, TIERS, sampled
 from support.models import awkward, tokens, two_groups
@@ -55,7 +56,7 @@ def go_wrong(model, optimizer, event, draw):
 
     takes_gradients = optimizer.traits.uses_gradients
     with pytest.raises((torch.OutOfMemoryError, KeyboardInterrupt)):
-        optimizer.step(closure)
+        optimizer.step([closure] if isinstance(optimizer, SeveralLossesWrapper) else closure)
     (cleared := draw.choice([optimizer, model, net])).zero_grad()
     is_fsdp = isinstance(net, FSDPModule) and not optimizer.traits.needs_closure
     if event == "interrupt" and is_fsdp and cleared is not optimizer:
