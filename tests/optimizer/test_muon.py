@@ -105,7 +105,7 @@ def test_only_hidden_matrices_are_orthogonalized_unless_a_group_chooses():
 def test_the_rest_takes_torchs_adamw():
     shapes = [(7,), (5, 6), (4, 4)]
     ours, theirs = weights(shapes), weights(shapes)
-    own = {"betas": (0.5, 0.6), "eps": 0.1}
+    own = {"lr": 0.03, "betas": (0.5, 0.6), "eps": 0.1}
     groups = [{"params": ours[::2]}, {"params": ours[1:2], "use_muon": False, **own}]
     optimizer = sw.Muon(groups, lr=0.1, adamw_lr_ratio=0.1, adamw_betas=(0.8, 0.9), adamw_eps=0.5)
     groups = [{"params": theirs[:1]}, {"params": theirs[1:2], **own}]

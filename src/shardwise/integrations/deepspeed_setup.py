@@ -17,7 +17,7 @@ from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
 from shardwise.optim.lion import Lion
 from shardwise.optim.muon import Muon
-from shardwise.optim.registry import named_for_muon
+from shardwise.optim.registry import adamw_group_for_muon, named_for_muon
 from shardwise.optim.zenflow import ZenFlow
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.engines import shard
@@ -189,17 +189,13 @@ def _build_optimizer(
         }
     if parsed.muon:
         options = named_for_muon(options) | parsed.muon
-        groups = [_muon_group(group) if isinstance(group, dict) else group for group in groups]
+        # As in DeepSpeed, any group's `lr`, `betas` and `eps` are Adam's too.
+        groups = [adamw_group_for_muon(g) if isinstance(g, dict) else g for g in groups]
     storage = Storage(parsed.tier, path=parsed.path)
     if parsed.offloaded_share < 1 and parsed.tier != "device" and parsed.params == "device":
         whole = sum(usual(model.parameters(), model=model).memory().values())
         storage = replace(storage, device_budget=int((1 - parsed.offloaded_share) * whole))
     return kind(groups, storage=storage, **options)
-
-
-def _muon_group(group: dict[str, Any]) -> dict[str, Any]:
-    """As in DeepSpeed, a group's `betas` and `eps` are Adam's, and its `lr` is Adam's too."""
-    return ({"adamw_lr_ratio": 1.0} if "lr" in group else {}) | named_for_muon(group)
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:

@@ -17,7 +17,7 @@ from shardwise.kernels.products import multiplies_bfloat16
 from shardwise.optim.adamw import AdamWRule
 from shardwise.optim.base import CommonKeywords, Optimizer
 from shardwise.optim.checks import require_count, require_flag, require_number
-from shardwise.optim.registry import ADAMW_IN_MUON, named_for_muon
+from shardwise.optim.registry import ADAMW_IN_MUON, adamw_group_for_muon
 from shardwise.optim.targets import embedding_weight_ids
 from shardwise.schedule.rule import Chunk, Needs, Options, ParamInfo, Rule, State
 
@@ -131,7 +131,8 @@ class Muon(Optimizer):
         adjust_lr_fn: For an A x B matrix, None or "original" multiplies the rate by
             sqrt(max(1, A / B)). "match_rms_adamw" multiplies it by 0.2 * sqrt(max(A, B)), so that a
             rate that suits AdamW suits Muon too.
-        adamw_lr_ratio: AdamW's learning rate, as a multiple of `lr`.
+        adamw_lr_ratio: AdamW's learning rate, as a multiple of `lr`. It does not scale the `lr`
+            that a group with `"use_muon": False` gives for itself.
         adamw_betas, adamw_eps: AdamW's `betas` and `eps`. A group with `"use_muon": False` may
             give them under those names.
         **common: The keywords of `Optimizer`, such as `storage`, `max_grad_norm` and `overlap`.
@@ -186,7 +187,7 @@ class Muon(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("use_muon") is False:
-            param_group = named_for_muon(param_group)
+            param_group = adamw_group_for_muon(param_group)
         super().add_param_group(param_group)
 
     def _check_step(self) -> None:

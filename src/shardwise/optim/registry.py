@@ -76,6 +76,11 @@ def named_for_muon(options: Mapping[str, Any]) -> dict[str, Any]:
     return {ADAMW_IN_MUON.get(name, name): value for name, value in options.items()}
 
 
+def adamw_group_for_muon(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group whose `lr`, `betas` and `eps` are meant for AdamW, as Muon takes it."""
+    return ({"adamw_lr_ratio": 1.0} if "lr" in group else {}) | named_for_muon(group)
+
+
 def _once_a_window(options: Mapping[str, Any]) -> float:
     interval = options["update_interval"]
     window = 1 / (_ASSUMED_AUTO_INTERVAL if interval == "auto" else int(interval))
