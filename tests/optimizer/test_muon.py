@@ -265,6 +265,7 @@ def test_ranks_share_the_matrices_out_and_follow_one_process(ranks, stage):
         ({"direction": lambda _, grad, *__: grad / grad.norm()}, "direction.* other results"),
         ({"direction": lambda *_: None}, "direction must return a tensor"),
         ({"transform_matrix": lambda _, matrix, *__: matrix.T}, "transform_matrix must return"),
+        ({"transform_matrix": lambda _, matrix, *__: torch.rand_like(matrix)}, "two results"),
         ({"transform_matrix": sw.Rule.transform_matrix}, "must define transform_matrix"),
     ],
 )

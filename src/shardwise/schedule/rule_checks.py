@@ -87,8 +87,18 @@ def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
         methods = "direction or apply_direction" if rule.calls_apply_direction else "direction"
         _try_rows(_RowsOfMatrix(rule), kind, methods, options, device, {(6, 8)})
         # In a step only one rank would raise, and leave the others waiting.
-        matrix = torch.eye(6, 8, dtype=rule.matrix_dtype, device=device)
-        transformed(rule, Update(options, 1, NO_AUX_STATE), matrix)
+        _try_transform(rule, options, device)
+
+
+def _try_transform(rule: Rule, options: Options, device: torch.device) -> None:
+    drawn = torch.randn((6, 8), generator=torch.Generator().manual_seed(0), device="cpu")
+    matrix, update = drawn.to(device, rule.matrix_dtype), Update(options, 1, NO_AUX_STATE)
+    if not agree(*(transformed(rule, update, matrix.clone()).float().clone() for _ in range(2))):
+        raise ValueError(
+            f"{type(rule).__name__}.transform_matrix gives two results for one matrix. Sharding "
+            "decides which ranks call it, so it cannot use random numbers, or anything that it "
+            "remembers between calls"
+        )
 
 
 class _RowsOfMatrix(Rule):
