@@ -32,7 +32,8 @@ def ready_to_step(layers, tier, stage=None, params="device"):
     model = Layers(layers).bfloat16()
     model = model.cuda() if stage is None else sw.shard(model, stage, params=params)
     storage = sw.Storage(tier, path=SWAP if tier == "disk" else None)
-    optimizer = sw.Muon(model.parameters(), ns_steps=1, model=model, storage=storage)
+    groups = [{"params": model.parameters(), "use_muon": True}]
+    optimizer = sw.Muon(groups, ns_steps=1, model=model, storage=storage)
     model(torch.ones(1, WIDTH, dtype=torch.bfloat16, device="cuda")).backward()
     return optimizer
 

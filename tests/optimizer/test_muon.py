@@ -102,6 +102,51 @@ def test_only_hidden_matrices_are_orthogonalized_unless_a_group_chooses():
         orthogonalized(nn.Linear(4, 4))
 
 
+class Block(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.linear, self.inner = nn.Linear(4, 4), inner
+
+
+def linears(kind):
+    return kind(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def as_list(*modules):
+    return nn.ModuleList(modules)
+
+
+def choices_in_usual_layouts(stage):
+    in_sequential = nn.Sequential(Block(as_list(nn.Linear(4, 4))), Block(nn.LayerNorm((2, 4))))
+    layouts = [
+        {"stem": nn.Conv2d(3, 4, 2), "body": in_sequential, "head": nn.Linear(4, 2)},
+        {"body": as_list(Block()), "heads": linears(as_list)},
+        {"tables": as_list(nn.Embedding(9, 4)), "body": linears(nn.Sequential)},
+        {"body": linears(as_list), "norm": nn.LayerNorm((2, 4)), "late": nn.Embedding(9, 4)},
+    ]
+    choices = []
+    for parts in layouts:
+        model = nn.Module()
+        model.positions = nn.Parameter(torch.zeros(1, 5, 4))
+        for name, part in parts.items():
+            model.add_module(name, part)
+        if stage:
+            model = sw.shard(model, stage, blocks=list(model.body))
+        choices.append(orthogonalized(model))
+    return choices
+
+
+def test_the_trunk_is_told_from_heads_and_norms_under_any_sharding(ranks):
+    expected = [
+        {"body.0.linear.weight", "body.0.inner.0.weight", "body.1.linear.weight"},
+        {"body.0.linear.weight"},
+        {"body.0.weight"},
+        {"body.0.weight"},
+    ]
+    assert choices_in_usual_layouts(None) == expected
+    assert ranks(2, choices_in_usual_layouts, 3) == [expected] * 2
+
+
 def test_the_rest_takes_torchs_adamw():
     shapes = [(7,), (5, 6), (4, 4)]
     ours, theirs = weights(shapes), weights(shapes)

@@ -1,5 +1,7 @@
 """A model's blocks, and its parameter names without wrapper prefixes."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +13,11 @@ from shardwise.parallel.internals.fsdp import shards_behind_gathered
 from shardwise.parallel.state import embedding_and_head, parallel_state
 
 Blocks = type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
+
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
+_LAYERS = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | _EMBEDDINGS
+# By name, since most models of `transformers` have a norm class of their own.
+_NORM = re.compile(r"Norm(\dd|Gated)?$")
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -70,7 +77,7 @@ class Place(NamedTuple):
 
     owner: type[nn.Module]  # the class of the first module that holds the parameter
     is_inner: bool  # whether it is used only inside blocks; True if the model has none
-    is_head: bool  # whether it is the last matrix of a model that has no blocks to tell a head by
+    is_hidden: bool  # whether it lies between the input layer and the head, and is no norm's
 
 
 def parameter_places(model: nn.Module) -> dict[int, Place]:
@@ -80,12 +87,47 @@ def parameter_places(model: nn.Module) -> dict[int, Place]:
     """
     inner = {module for block in find_blocks(model) for module in block.modules()}
     places: dict[int, Place] = {}
-    held = [(module, param) for module, own in own_parameters(model).items() for param in own]
-    head = None if inner else next((p for _, p in reversed(held) if p.ndim > 1), None)
-    for module, param in held:
-        owner, is_inner, _ = places.get(id(param), (type(module), True, False))
-        places[id(param)] = Place(owner, is_inner and (module in inner or not inner), param is head)
+    held = own_parameters(model)
+    hidden = _hidden_modules(model, held)
+    for module, own in held.items():
+        for param in own:
+            owner, is_inner, is_hidden = places.get(id(param), (type(module), True, True))
+            is_inner &= module in inner or not inner
+            places[id(param)] = Place(owner, is_inner, is_hidden and module in hidden)
     return places
+
+
+def _hidden_modules(model: nn.Module, held: dict[nn.Module, list[Tensor]]) -> set[nn.Module]:
+    """The modules in blocks or, if there are none, all but the head. Never embeddings or norms."""
+    candidates = [m for m in held if not (isinstance(m, _EMBEDDINGS) or _is_norm(m))]
+    # A list of bare layers is more often one of heads or embeddings than the model's trunk.
+    blocks = [
+        block
+        for block in (*find_blocks(model), *_repeated_in_sequentials(model))
+        if not (isinstance(unwrap(block), _LAYERS) or _is_norm(unwrap(block)))
+    ]
+    if blocks:
+        return {module for block in blocks for module in block.modules()}.intersection(candidates)
+    with_matrix = [m for m in candidates if any(param.ndim > 1 for param in held[m])]
+    return set(candidates).difference(with_matrix[-1:])
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
+
+
+def _repeated_in_sequentials(model: nn.Module) -> Iterator[nn.Module]:
+    """The elements of `Sequential`s that share a class with another, as a ResNet's blocks do."""
+    for container in model.modules():
+        if isinstance(container, nn.Sequential):
+            kinds = {
+                # FSDP2 makes a subclass for each module that it shards.
+                child: type(unwrap(child)).__name__.removeprefix("FSDP")
+                for child in container.children()
+                if list(child.parameters()) and not isinstance(unwrap(child), nn.Sequential)
+            }
+            counts = Counter(kinds.values())
+            yield from (child for child, kind in kinds.items() if counts[kind] > 1)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -30,7 +30,6 @@ Location = Literal["storage", "device", "gradients"]
 NO_AUX_STATE: AuxState = MappingProxyType({})
 # As in `torch.nn.utils.clip_grad_norm_`.
 _CLIP_EPS = 1e-6
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS_1D = (nn.Conv1d, nn.ConvTranspose1d)
 
 
@@ -214,8 +213,8 @@ class Rule:
     def is_matrix(self, param: ParamInfo) -> bool:
         """In a rule with `transform_matrix`, whether a parameter takes that and not `update`.
 
-        The default is the hidden matrices: given `model=`, no embedding, head or bias, nor a single
-        row or column. Without it, they cannot be told apart.
+        The default is the hidden matrices: given `model=`, no embedding, head, norm or bias, nor a
+        single row or column. Without it, they cannot be told apart.
 
         Args:
             param: It has two dimensions or more. See its `shape`, its `name`, which may be None,
@@ -223,9 +222,9 @@ class Rule:
         """
         if (place := param.place) is None:
             return True
-        is_hidden = place.is_inner and not (place.is_head or issubclass(place.owner, _EMBEDDINGS))
-        is_bias = (param.name or "").endswith("bias")  # Those of stacked experts are 2-D.
-        return is_hidden and not is_bias and 1 not in (param.matrix_shape or ())[-2:]
+        # Stacked experts' biases are 2-D, as are tables of biases by relative position.
+        is_bias = "bias" in (param.name or "").rpartition(".")[2]
+        return place.is_hidden and not is_bias and 1 not in (param.matrix_shape or ())
 
     def direction(
         self, grad: Tensor, state: dict[str, Tensor], group: Options, step: int
