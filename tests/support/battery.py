@@ -85,7 +85,6 @@ def sampled(cases, one_in):
         )
         for row, (name, entry) in enumerate(OPTIMIZERS.items())
         for column, case in enumerate(cases)
-        for is_turn in [entry.is_sampled and (row + column) % one_in == 0]
     ]
 
 
