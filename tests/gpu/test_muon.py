@@ -76,6 +76,39 @@ def test_a_steps_extra_memory_does_not_grow_with_the_layers(gpu_ranks, size, pla
     assert 0 < many <= few + 10 * MATRIX_BYTES
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.many, self.few = (
+            nn.Parameter(torch.randn(count, 12, 8, generator=generator)) for count in (7, 2)
+        )
+
+    def forward(self, x):
+        return (x * self.many[1:].square()).sum() + (x * self.few.square()).sum()
+
+
+def step_on_experts(params):
+    """Three experts fit a call. Every rank has the same gradient, and one expert has none."""
+    model = sw.shard(Experts(), 3, params=params)
+    with patch.object(slices, "CHUNK_BYTES", 8 * 3 * 2 * 12 * 8):
+        optimizer = sw.Muon([{"params": model.parameters(), "use_muon": True}], model=model)
+        model(torch.ones((), device="cuda")).backward()
+        with patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as spy:
+            optimizer.step()
+    counts = [len(call.args[0]) for call in spy.call_args_list]
+    return sw.full_state_dict(model).get("model"), counts
+
+
+@pytest.mark.parametrize("params", ["device", "cpu"])
+def test_experts_share_calls_of_one_shape_under_any_sharding(gpu_ranks, params):
+    [(expected, counts)] = gpu_ranks(1, step_on_experts, params)
+    (actual, first), (_, second) = gpu_ranks(2, step_on_experts, params)
+    assert (counts, first, second) == ([3, 3, 3, 2], [3, 3, 2], [3, 2])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual["many"][0], Experts().many[0] * (1 - 1e-3 * 0.1))
+
+
 def test_offloaded_state_crosses_once_each_way(machine):
     optimizer = ready_to_step(4, "cpu")
     optimizer.synchronize()

@@ -67,14 +67,14 @@ def test_it_is_torchs_muon(device, monkeypatch, options, has_bfloat16):
 
 
 @needs_torchs
-def test_experts_are_one_matrix_each_and_a_convolution_is_one():
+def test_experts_are_one_matrix_each_and_a_convolution_is_one(device):
     shapes = [(3, 20, 12), (8, 2, 3, 3)]
-    ours = weights(shapes)
-    theirs = [nn.Parameter(m.detach().clone()) for m in (*ours[0], ours[1].flatten(1))]
+    ours = weights(shapes, device)
+    theirs = [nn.Parameter(m.detach().cpu().clone()) for m in (*ours[0], ours[1].flatten(1))]
     starts, peer = copy.deepcopy(theirs), torch.optim.Muon(theirs)
     step_on(ours, sw.Muon(ours), [1])
     for param, grad in zip(theirs, (*ours[0].grad, ours[1].grad.flatten(1)), strict=True):
-        param.grad = grad
+        param.grad = grad.cpu()
     peer.step()
     assert_moved_alike([*ours[0], ours[1].flatten(1)], theirs, starts, 3e-2)
 
@@ -311,6 +311,7 @@ def test_ranks_share_the_matrices_out_and_follow_one_process(ranks, stage):
         ({"direction": lambda *_: None}, "direction must return a tensor"),
         ({"transform_matrix": lambda _, matrix, *__: matrix.T}, "transform_matrix must return"),
         ({"transform_matrix": lambda _, matrix, *__: torch.rand_like(matrix)}, "two results"),
+        ({"takes_stacks": True}, "other matrices of a stack"),
         ({"transform_matrix": sw.Rule.transform_matrix}, "must define transform_matrix"),
     ],
 )

@@ -25,7 +25,10 @@ _MOST_NS_STEPS = 99  # as in torch
 
 
 def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """Bring a bf16 matrix's singular values near 1, by Newton-Schulz steps. It is overwritten."""
+    """Bring the singular values of a bf16 matrix, or of each in a stack, near 1.
+
+    It takes Newton-Schulz steps, and overwrites `matrix`.
+    """
     a, b, c = coefficients
     # A bf16 product adds in fp32 and rounds once. Without hardware for it, doing just that is far
     # faster than torch's emulation.
@@ -34,14 +37,15 @@ def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int, eps
     def rounded(values: Tensor) -> Tensor:
         return values.bfloat16().to(dtype)
 
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.T if is_tall else matrix
-    wide = rounded(wide.div_(wide.norm().clamp(min=eps)))
+    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    wide = matrix.mT if is_tall else matrix
+    wide = rounded(wide.div_(wide.norm(dim=(-2, -1), keepdim=True).clamp(min=eps)))
     for _ in range(steps):
-        gram = rounded(wide @ wide.T)
-        gram = rounded(torch.addmm(gram, gram, gram, beta=b, alpha=c))
-        wide = rounded(torch.addmm(wide, gram, wide, beta=a))
-    return wide.T if is_tall else wide
+        gram = rounded(wide @ wide.mT)
+        gram = rounded(add_product(gram, gram, gram, beta=b, alpha=c))
+        wide = rounded(add_product(wide, gram, wide, beta=a))
+    return wide.mT if is_tall else wide
 
 
 def _for_adamw(options: Options) -> Options:
@@ -54,6 +58,7 @@ class MuonRule(AdamWRule):
 
     matrix_state = MappingProxyType({"momentum_buffer": State(torch.float32, codes=torch.int8)})
     matrix_dtype = torch.bfloat16
+    takes_stacks = True
     fixed_options = ("use_muon",)
     torch_options = MappingProxyType({})
 

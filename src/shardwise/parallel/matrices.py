@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ class Matrices(NamedTuple):
     def cost(self) -> int:
         """About proportional to the time of a product or a decomposition."""
         return self.shape.numel() * min(self.shape[-2:])
+
+    def count_within(self, values: int) -> int:
+        """How many of the matrices have no more than so many values together. At least one."""
+        return max(1, min(self.shape[:-2].numel(), values // self.shape[-2:].numel()))
 
 
 def share_out(every: Sequence[Matrices], most_values: int) -> Iterator[dict[int, int]]:
@@ -64,18 +69,33 @@ def transform_on_owners(
     rows: Sequence[Tensor],
     transforms: Sequence[Transform],
     owners: Sequence[int],
+    stack_values: int = 0,
 ) -> None:
     """Overwrite this rank's contiguous `rows` of each matrix with those of its transform.
 
     The batch is one of `share_out`. Transforms run on the mesh's device, which for offloaded
-    parameters is not the one where their rows are.
+    parameters is not the one where their rows are. On a GPU they get as many of a stack's matrices
+    at once as `stack_values` hold, since one at a time would leave it waiting for the host.
     """
     if group := batch[0].group:
         _exchange_and_transform(batch, rows, transforms, owners, group)
         return
     for matrices, local, transform in zip(batch, rows, transforms, strict=True):
-        for matrix in local.view(-1, *matrices.shape[-2:]):
-            matrix.copy_(transform(_on_mesh(matrix, matrices.sharding)).to(matrix).contiguous())
+        stack, sharding = local.view(-1, *matrices.shape[-2:]), matrices.sharding
+        on_gpu = _on_mesh(stack[:0], sharding).is_cuda
+        if on_gpu and (count := matrices.count_within(stack_values)) > 1:
+            parts, transform = stack.split(count), partial(_padded, transform, count)
+        else:
+            parts = stack.unbind()
+        for part in parts if len(stack) else ():
+            part.copy_(transform(_on_mesh(part, sharding)).to(part).contiguous())
+
+
+def _padded(transform: Transform, count: int, stack: Tensor) -> Tensor:
+    """Transform `count` matrices always, since BLAS may round by how many it is given."""
+    if len(stack) == count:
+        return transform(stack)
+    return transform(torch.cat([stack, stack[:1].expand(count - len(stack), -1, -1)]))[: len(stack)]
 
 
 def _on_mesh(tensor: Tensor, sharding: Sharding | None) -> Tensor:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from shardwise.parallel.matrices import Matrices
 from shardwise.schedule.state.slices import UPDATE_NUMEL
-from shardwise.schedule.step.matrices import BATCHES_AT_ONCE, batch_bytes
+from shardwise.schedule.step.matrices import BATCHES_AT_ONCE, batch_bytes, stack_bytes
 
 _BFLOAT16, _FLOAT32 = 2, 4
 # Of a slice while its direction is made: in exact precision, and when its state is decoded.
@@ -51,12 +52,16 @@ class MatrixWork(NamedTuple):
         )
 
     def transform_scratch(self, ranks: int, *, fast_bfloat16: bool) -> int:
-        """The bytes of the exchange between ranks, and of the iteration on one matrix."""
-        sides = [sorted(shape[-2:]) for shape in self.shapes]
+        """The bytes of the exchange between ranks, and of the iteration in one call."""
         # Without bf16 products, each result exists in fp32, rounded, and widened again.
         matrix, gram = (3 * _BFLOAT16, _BFLOAT16) if fast_bfloat16 else (4 * _FLOAT32, _FLOAT32)
         iteration = max(
-            (matrix * short * long + gram * short**2 for short, long in sides), default=0
+            (
+                Matrices(shape, None).count_within(stack_bytes() // _BFLOAT16)
+                * (matrix * shape[-2:].numel() + gram * min(shape[-2:]) ** 2)
+                for shape in self.shapes
+            ),
+            default=0,
         )
         return iteration + (2 * self._batch(ranks) if ranks > 1 else 0)
 

@@ -167,6 +167,8 @@ class Rule:
         state: The tensors to keep for each parameter, by name.
         matrix_state: In a rule with `transform_matrix`, those to keep for a matrix instead.
         matrix_dtype: The type in which a matrix's direction is exchanged and transformed.
+        takes_stacks: Whether `transform_matrix` also takes a 3-D stack, and treats each matrix of
+            it on its own. On a GPU it then gets several experts in a call.
 
     Example:
         >>> class MomentumRule(sw.Rule):
@@ -181,6 +183,7 @@ class Rule:
     state: Mapping[str, State] = MappingProxyType({})
     matrix_state: Mapping[str, State] = MappingProxyType({})
     matrix_dtype: torch.dtype = torch.float32
+    takes_stacks: bool = False
 
     #: Options that shape the state, and so cannot change once it exists.
     fixed_options: tuple[str, ...] = ()

@@ -91,13 +91,21 @@ def try_update(rule: Rule, options: Options, params: Sequence[Tensor]) -> None:
 
 
 def _try_transform(rule: Rule, options: Options, device: torch.device) -> None:
-    drawn = torch.randn((6, 8), generator=torch.Generator().manual_seed(0), device="cpu")
-    matrix, update = drawn.to(device, rule.matrix_dtype), Update(options, 1, NO_AUX_STATE)
-    if not agree(*(transformed(rule, update, matrix.clone()).float().clone() for _ in range(2))):
+    drawn = torch.randn((3, 6, 8), generator=torch.Generator().manual_seed(0), device="cpu")
+    drawn, update = drawn.to(device, rule.matrix_dtype), Update(options, 1, NO_AUX_STATE)
+
+    def result_of(matrices: Tensor) -> Tensor:
+        return transformed(rule, update, matrices.clone()).clone()
+
+    is_repeatable = agree(result_of(drawn[0]), result_of(drawn[0]))
+    if is_repeatable and rule.takes_stacks:
+        with_another = torch.stack([drawn[0], 9 * drawn[2]])
+        is_repeatable = agree(result_of(drawn[:2])[0], result_of(with_another)[0])
+    if not is_repeatable:
         raise ValueError(
             f"{type(rule).__name__}.transform_matrix gives two results for one matrix. Sharding "
-            "decides which ranks call it, so it cannot use random numbers, or anything that it "
-            "remembers between calls"
+            "decides which ranks call it, so it cannot use random numbers, the other matrices of a "
+            "stack, or anything that it remembers between calls"
         )
 
 

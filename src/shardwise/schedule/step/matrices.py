@@ -38,6 +38,11 @@ def batch_bytes() -> int:
     return slices.CHUNK_BYTES // 2
 
 
+def stack_bytes() -> int:
+    """The most bytes of a stack's matrices in one call, if the rule takes several."""
+    return batch_bytes() // 4
+
+
 def update_matrices(rule: Rule, plans: PlanCache, batch: Batch, grad_scale: float) -> None:
     """Update a batch of matrices. It waits for all but the last few, which bounds its memory."""
     shares = share_out(
@@ -92,6 +97,7 @@ class _Directions:
             list(self._rows.values()),
             [partial(transformed, self._rule, update) for update in self._batch.updates],
             self._owners,
+            stack_bytes() // self._rule.matrix_dtype.itemsize if self._rule.takes_stacks else 0,
         )
 
     def apply(self) -> list[Task]:
