@@ -2,10 +2,16 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardwise as sw
@@ -191,6 +197,54 @@ def test_torch_resumes_from_a_converted_checkpoint(kind, tmp_path):
     train(model, ours, range(6, 9))
     train(plain, theirs, range(6, 9))
     torch.testing.assert_close(list(plain), list(model))
+
+
+class CountsOwnSteps(OldStyle):
+    def step(self, closure=None):
+        groups = self.param_groups
+        self.param_groups = [g for g in groups if any(p.grad is not None for p in g["params"])]
+        super().step()
+        self.param_groups = groups
+
+
+@pytest.mark.parametrize("kind", [OldStyle, CountsOwnSteps])
+def test_a_group_without_gradients_counts_as_the_class_does(kind):
+    model, plain = weights(), weights()
+    for each, make in (model, partial(sw.Elementwise, kind)), (plain, kind):
+        optimizer = make([{"params": [param]} for param in each])
+        for step in range(5):
+            each[0].requires_grad_(step > 1)
+            optimizer.zero_grad()
+            sum(p.square().sum() for p in each if step != 3 or p is not each[1]).backward()
+            optimizer.step()
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+def test_going_back_to_before_the_first_step_resets_a_counter_in_the_groups(by_file, tmp_path):
+    model, expected = weights(), weights()
+    optimizer = build(OldStyle, model)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    sw.save(tmp_path / "start", model, optimizer)
+    train(model, optimizer, range(3))
+    if by_file:
+        sw.load(tmp_path / "start", model, optimizer)
+    else:
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+    train(model, optimizer, range(3))
+    train(expected, build(OldStyle, expected, wraps=False), range(3))
+    assert_same(model, expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchs_distributed_checkpoint_restores_a_counter_in_the_groups(tmp_path):
+    train(model := weights(), optimizer := build(OldStyle, model), range(3))
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(model := weights(), optimizer := build(OldStyle, model))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, optimizer, state)
+    assert [group["step"] for group in optimizer.param_groups] == [3, 3]
 
 
 def stepping(name, change):

@@ -183,7 +183,8 @@ class _Load:
                 foreign = {"bias_correction", "step", *rule.torch_options} - group.keys()
                 foreign -= set(rule.group_state)
                 unwanted = {"params", "param_names", *foreign}
-                self._groups.append({k: v for k, v in options.items() if k not in unwanted})
+                wanted = {k: v for k, v in options.items() if k not in unwanted}
+                self._groups.append(dict.fromkeys(rule.group_state) | wanted)
             optimizer.step_runner.binding.require_same_shapes(
                 [own | other for own, other in zip(optimizer.param_groups, saved, strict=True)]
             )

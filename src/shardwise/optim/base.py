@@ -278,6 +278,9 @@ class Optimizer(torch.optim.Optimizer):
                 for param, key in zip(group["params"], packed["params"], strict=True)
                 if id(param) in param_states
             }
+            # Torch's distributed checkpoint loads only the keys that it finds here.
+            for packed in state_dict["param_groups"] if param_states else ():
+                packed |= {name: packed.get(name) for name in self._rule.group_state}
 
         with self.register_state_dict_post_hook(fill, prepend=True):
             return super().state_dict()

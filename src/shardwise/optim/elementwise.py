@@ -173,20 +173,19 @@ class Elementwise(Optimizer):
     @contextmanager
     def _stepping(self) -> Iterator[None]:
         """Also keep what the wrapped optimizer writes into its groups, such as a step count."""
-        states = list(self.step_runner.param_states.values())
-        steps = [state.step for state in states]
+        wrapped, options = self._rule.wrapped, read_options(self.param_groups, None)
+        steps = {state: state.step for state in self.step_runner.param_states.values()}
+        furthest = {state.group: state for state in sorted(steps, key=steps.__getitem__)}
         # This also raises, before any weight changes, if an option now calls for other state.
         written = {
-            index: self._rule.wrapped.step_scalars(
-                state.spec.needs.state,
-                _plain(self.param_groups[index]),
-                state.step + 1,
-                state.aux_state,
+            index: wrapped.step_scalars(
+                state.spec.needs.state, options[index], state.step + 1, state.aux_state
             )[1]
-            for index, state in {s.group: s for s in sorted(states, key=lambda s: s.step)}.items()
+            for index, state in furthest.items()
         }
         with super()._stepping():
             yield
-        if any(state.step != step for state, step in zip(states, steps, strict=True)):
-            for index, changes in written.items():
-                self.param_groups[index].update(changes)
+        stepped = {state.group for state, step in steps.items() if state.step != step}
+        if stepped and self._rule.group_state:
+            for index, group in enumerate(self.param_groups):
+                group |= written[index] if index in stepped else wrapped.step_idle(options[index])

@@ -111,6 +111,9 @@ def merge_groups(rule: Rule, groups: Groups, saved: Sequence[Mapping[str, Any]])
         # Torch's own helpers turn tuples into lists.
         pairs = {k: tuple(v) for k, v in other.items() if isinstance(group.get(k), tuple)}
         merged.append({**group, **other, **pairs, **({"param_names": names} if names else {})})
+        for name in rule.group_state:
+            if other.get(name) is None:  # It was saved before the step that adds this.
+                merged[-1].pop(name, None)
         rule.check(merged[-1])
     return merged
 

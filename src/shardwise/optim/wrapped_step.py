@@ -132,6 +132,13 @@ class WrappedStep:
         after = {name: type(old)(_number(entry[name])) for name, old in aux_state.items()}
         return after, _changes(options, group)
 
+    def step_idle(self, options: Options) -> Options:
+        """What a step writes into a parameter group that has no gradient."""
+        with CPU:
+            optimizer = self.build([_probe_rows({}).weight.requires_grad_()], options)
+            step_without_hooks(optimizer)
+        return _changes(options, optimizer.param_groups[0])
+
     def _scalars_on(
         self, device: torch.device, options: Options, aux_state: AuxState
     ) -> dict[str, Any]:
