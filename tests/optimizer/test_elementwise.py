@@ -253,8 +253,8 @@ def stepping(name, change):
             param.data.sub_(change(self, param, param.grad), alpha=self.param_groups[0]["lr"])
 
     def init(self, params, lr=1e-9):
-        optim.Optimizer.__init__(self, params, {"lr": lr})
-        self.calls = 0
+        optim.Optimizer.__init__(self, params, {"lr": lr, "mode": 1})
+        self.calls, self.history = 0, []
 
     return type(name, (optim.Optimizer,), {"__init__": init, "step": step})
 
@@ -262,6 +262,11 @@ def stepping(name, change):
 def counted(optimizer, param, grad):
     optimizer.calls += 1
     return grad * (optimizer.calls < 1000)
+
+
+def counted_lazily(optimizer, param, grad):
+    optimizer.seen = getattr(optimizer, "seen", torch.zeros(())) + 1
+    return grad * (optimizer.seen < 1000)
 
 
 def adapted(optimizer, param, grad):
@@ -279,7 +284,10 @@ def adapted(optimizer, param, grad):
         (optim.SparseAdam, "dense"),
         (stepping("Lars", lambda _, p, g: g * p.norm() / g.norm()), "norm"),
         (stepping("Centred", lambda _, p, g: g - g.mean(-1, True) * (g.ndim > 1)), "mean"),
-        (stepping("Noisy", lambda _, p, g: g.sign() + torch.randn_like(g)), "other results"),
+        (stepping("Noisy", lambda _, p, g: g + 1e-9 * torch.randn_like(g)), "randn_like"),
+        (stepping("ByExpert", lambda _, p, g: g * (g.ndim != 3)), "other results"),
+        (stepping("CountingLazily", counted_lazily), r"self\.seen"),
+        (stepping("Listing", lambda o, p, g: o.history.append(0) or g), r"self\.history"),
         (stepping("RarelyClipped", lambda _, p, g: g / max(1, g.max().item() / 1e9)), "max"),
         (stepping("Shaped", lambda _, p, g: g / len(g)), "other results"),
         (stepping("Smoothed", lambda _, p, g: g + g.roll(1, -1)), "other results"),
@@ -298,6 +306,15 @@ def test_an_option_that_is_turned_on_later_is_tried_too():
     optimizer.param_groups[0]["trust"] = 0.5
     with pytest.raises(ValueError, match="Trust cannot run"):
         optimizer.step()
+
+
+def test_another_mode_is_tried_before_backward_changes_a_weight():
+    kind = stepping("Modal", lambda o, p, g: g / g.norm() if o.param_groups[0]["mode"] > 1 else g)
+    model = nn.Linear(4, 4)
+    optimizer = sw.Elementwise(kind, model.parameters(), model=model, overlap="backward")
+    optimizer.param_groups[0]["mode"] = 2
+    with pytest.raises(ValueError, match="Modal cannot run"):
+        model(torch.ones(4))
 
 
 def test_bad_arguments_are_named():

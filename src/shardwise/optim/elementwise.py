@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from shardwise.kernels.fp32_update import StoredRows
@@ -37,9 +38,14 @@ class ElementwiseRule(Rule):
 
     def check(self, options: Options) -> None:
         plain = _plain(options)
+
+        def is_scheduled(name: str, value: object) -> bool:
+            is_choice = isinstance(value, int) and name in self.wrapped.defaults  # as in `mode=2`
+            return isinstance(value, int | float | tuple) and not is_choice
+
         # One trial serves while the same options are on: schedulers change only their values.
         key = frozenset(
-            (name, None if isinstance(value, int | float | tuple) else repr(value))
+            (name, None if is_scheduled(name, value) else repr(value))
             for name, value in self.wrapped.unstepped(plain).items()
             if value and name != "lr"
         )
@@ -165,6 +171,11 @@ class Elementwise(Optimizer):
         common = {key: options.pop(key) for key in CommonKeywords.__annotations__ if key in options}
         wrapped = WrappedStep(optimizer_class, options)
         super().__init__(params, ElementwiseRule(wrapped), dict(wrapped.defaults), **common)
+
+    def _before_forward(self, module: nn.Module, *arguments: Any) -> None:
+        if self.step_runner.settings.overlap == "backward":  # `step()` would refuse too late.
+            self._check_step()
+        super()._before_forward(module, *arguments)
 
     def _check_step(self) -> None:
         for group in self.param_groups:

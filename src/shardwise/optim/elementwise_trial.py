@@ -1,7 +1,7 @@
 """Finds out whether a torch optimizer gives the same run on pieces of a tensor as on all of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from shardwise.parallel.internals import step_without_hooks
 from shardwise.schedule.rule import Options
 from shardwise.schedule.rule_checks import agree, check_state
 
-# Some optimizers factor only large matrices, or treat convolutions apart. The pieces are multiples
-# of 64 values, which torch's vector code rounds as it does the whole.
-_SHAPES = ((128, 128), (16, 128), (4096,), (16, 8, 4, 4))
+# Some optimizers factor only large matrices, or treat experts or convolutions apart. The pieces
+# are multiples of 64 values, which torch's vector code rounds as it does the whole.
+_SHAPES = ((128, 128), (16, 128), (4096,), (8, 8, 16), (16, 8, 4, 4))
 # Of each step's gradient, so that a threshold on a norm comes into play. RAdam and Lookahead first
 # show all of their update at the sixth step.
 _GRAD_SCALES = (1.0, 1e-4, 1e4, 1.0, 1e-2, 1.0, 1.0)
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson")
 _LEAST_LR = 1e-2  # A tiny one, as in a warm-up, would hide all.
 
 
@@ -38,14 +39,16 @@ def require_elementwise(wrapped: WrappedStep, options: Options) -> None:
         ) from error
 
 
-class _RefusingReductions(TorchFunctionMode):
-    """A norm may only choose a branch that a trial never takes, so results need not show it."""
+class _RefusingOperations(TorchFunctionMode):
+    """Results need not show a norm that only chooses a rare branch, or a little noise."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", str(func))
+        if name.startswith(_RANDOM):
+            raise ValueError(f"it calls {name}(), and random numbers depend on the slicing")
         may_be_smaller = name.startswith(("new_", "unbind"))
         if args and 0 < _numel(result) < _numel(args[0]) and not may_be_smaller:
             raise ValueError(f"it calls {name}(), whose result depends on how a tensor is sliced")
@@ -118,19 +121,28 @@ def _train_whole(
     """The optimizer, after it has run as its authors meant it to."""
     params = [first.clone().requires_grad_() for first in firsts]
     optimizer = wrapped.build(params, options)
-    numbers = {name: v for name, v in vars(optimizer).items() if type(v) in (int, float)}
+    before = _attributes(optimizer)
     for drawn in grads:
         for param, grad in zip(params, drawn, strict=True):
             param.grad = grad.clone()
-        with _RefusingReductions():
+        with _RefusingOperations():
             step_without_hooks(optimizer)
-    for name, value in numbers.items():
-        if getattr(optimizer, name) != value:
+    for name, value in _attributes(optimizer).items():
+        if value != before.get(name):
             raise ValueError(f"it changes self.{name}, which is in no state dict")
     for key in optimizer.state:
         if not isinstance(key, Tensor):
             raise ValueError(f"it keeps self.state[{key!r}], which belongs to no parameter")
     return optimizer
+
+
+def _attributes(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    """A description of each attribute that could carry something from one step to the next."""
+    return {
+        name: repr(value.tolist() if isinstance(value, Tensor) else value)
+        for name, value in vars(optimizer).items()
+        if name not in ("state", "param_groups") and isinstance(value, int | float | Collection)
+    }
 
 
 def _pieces(tensors: Sequence[Tensor]) -> list[Tensor]:
