@@ -185,10 +185,10 @@ def test_fp16_weights_follow_scaled_gradients_and_a_scheduler_that_sets_momentum
     assert_same(sw.full_state_dict(model, ours)["model"].values(), plain)
 
 
-@pytest.mark.parametrize("kind", [optim.ASGD, OldStyle])
+@pytest.mark.parametrize("kind", [optim.ASGD, optim.SGD, optim.Rprop, optim.Adagrad, OldStyle])
 def test_torch_resumes_from_a_converted_checkpoint(kind, tmp_path):
     model, plain = weights(), weights()
-    train(model, ours := build(kind, model), range(6))
+    train(model, ours := build(kind, model), range(3))  # One parameter has made no step.
     sw.save(tmp_path / "ours", model, ours)
     sw.checkpoint.convert(tmp_path / "ours", tmp_path / "theirs.pt", to="torch")
     saved, theirs = torch.load(tmp_path / "theirs.pt"), build(kind, plain, wraps=False)
@@ -245,6 +245,17 @@ def test_torchs_distributed_checkpoint_restores_a_counter_in_the_groups(tmp_path
     dcp.load(state, checkpoint_id=tmp_path)
     set_optimizer_state_dict(model, optimizer, state)
     assert [group["step"] for group in optimizer.param_groups] == [3, 3]
+
+
+def test_a_parameter_that_has_made_no_step_keeps_its_master_and_starts_afresh(tmp_path):
+    plain = nn.ParameterList(param / 3 for param in weights())
+    train(plain, optimizer := build(OldStyle, plain), range(2))
+    sw.save(tmp_path / "early", plain, optimizer)
+    train(model := weights(torch.bfloat16), ours := build(OldStyle, model), range(6))
+    sw.load(tmp_path / "early", model, ours)
+    train(model, ours, range(2, 6))
+    train(plain, optimizer, range(2, 6))
+    assert_same(sw.full_state_dict(model, ours)["model"].values(), plain)
 
 
 def stepping(name, change):

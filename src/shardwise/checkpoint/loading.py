@@ -189,7 +189,8 @@ class _Load:
                 [own | other for own, other in zip(optimizer.param_groups, saved, strict=True)]
             )
             for name, entry in contents.state.items():
-                self._plan_state(name, split_entry(entry)[0])
+                if own := split_entry(entry)[0]:
+                    self._plan_state(name, own)
         except ValueError as error:
             raise CheckpointError(
                 f"{contents.path} does not suit {type(optimizer).__name__}: {error}"

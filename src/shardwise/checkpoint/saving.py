@@ -103,6 +103,14 @@ def save(
 
 def _describe(model: nn.Module, optimizer: AnyOptimizer | None) -> LiveState:
     live = live_state_to_save(model, optimizer)
+    # Torch's own class would take this for state that it had set up, perhaps from the weights.
+    unset = {
+        ("optimizer", "state", name, key)
+        for name, state in live.param_states.items()
+        if state.spec.needs.is_lazy and not state.step
+        for key in ("step", *state.aux_state, *state.spec.fields)
+    }
+    live.tensors = {key: tensor for key, tensor in live.tensors.items() if key not in unset}
     for index, group in enumerate(live.groups):
         rule = unwrap_optimizer(optimizer).step_runner.rule
         for key, value in {**rule.torch_options, **group}.items():

@@ -57,7 +57,12 @@ class ElementwiseRule(Rule):
     def needs(self, params: Sequence[ParamInfo]) -> Sequence[Needs]:
         def of(options: Options) -> Needs:
             layout = self.wrapped.layout(_plain(options))
-            return Needs(layout.tensors, layout.aux_state, needs_step="step" in layout.scalars)
+            return Needs(
+                layout.tensors,
+                layout.aux_state,
+                needs_step="step" in layout.scalars,
+                is_lazy=layout.is_lazy,
+            )
 
         groups = {id(param.options): param.options for param in params}
         by_group = {key: of(options) for key, options in groups.items()}

@@ -29,6 +29,7 @@ class StateLayout(NamedTuple):
     tensors: dict[str, State]
     scalars: dict[str, Any]  # numbers or tensors of one value, "step" among them
     group_state: set[str]  # the keys of a parameter group that a step writes
+    is_lazy: bool  # whether the first step sets the state up, and not the constructor
 
     @property
     def aux_state(self) -> AuxState:
@@ -75,9 +76,9 @@ class WrappedStep:
             for name, value in optimizer.state[param].items():
                 entry[name] = value
             optimizer.state[param] = entry
-            before = dict(optimizer.param_groups[0])
+            before, is_lazy = dict(optimizer.param_groups[0]), not entry
             step_without_hooks(optimizer)
-        layout = StateLayout({}, {}, set(_changes(before, optimizer.param_groups[0])))
+        layout = StateLayout({}, {}, set(_changes(before, optimizer.param_groups[0])), is_lazy)
         self._group_state |= layout.group_state
         for name, value in optimizer.state[param].items():
             first = entry.first.get(name)

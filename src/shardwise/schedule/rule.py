@@ -113,6 +113,8 @@ class Needs(NamedTuple):
     matrix_shape: torch.Size | None = None
     #: If False, saved state may lack "step", as that of torch's SGD does. It then counts as 1.
     needs_step: bool = True
+    #: If True, the first step sets the state up, so a checkpoint from before that has none.
+    is_lazy: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
