@@ -16,13 +16,16 @@ ROWS = {
     "shardwise-elementwise-momentum": (torch.optim.SGD, {"momentum": 0.9}),
     "shardwise-elementwise-nadam": (torch.optim.NAdam, {}),
     "shardwise-elementwise-rmsprop": (torch.optim.RMSprop, {}),
+    "shardwise-elementwise-adam-vectors": (torch.optim.Adam, {}),
 }
 
 
-def weights(size: str) -> list[torch.Tensor]:
-    """Those of a transformer's blocks, with gradients."""
+def weights(name: str, size: str) -> list[torch.Tensor]:
+    """Those of a transformer's blocks, or only small vectors, with gradients."""
     width, blocks = (64, 1) if size == "tiny" else (1024, 4)
     shapes = [(width, width)] * 4 + [(3 * width, width)] * 3 + [(width,)] * 2
+    if name.endswith("vectors"):
+        shapes = [(768,)] * 75
     params = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in shapes * blocks]
     for param in params:
         param.grad = torch.randn_like(param)
@@ -31,7 +34,8 @@ def weights(size: str) -> list[torch.Tensor]:
 
 def steps(name: str, size: str) -> tuple[Step, Step]:
     kind, options = ROWS[name]
-    return sw.Elementwise(kind, weights(size), **options).step, kind(weights(size), **options).step
+    ours = sw.Elementwise(kind, weights(name, size), **options)
+    return ours.step, kind(weights(name, size), **options).step
 
 
 def run(options: Options) -> Iterator[Table]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from shardwise.kernels.fp32_update import StoredRows
@@ -89,22 +89,19 @@ class ElementwiseRule(Rule):
         return last if norm is None else replace(last, grad_sq_norm=norm)
 
     def apply(self, chunk: Chunk) -> None:
+        state = {name: v for name, v in chunk.state.items() if name not in MASTER_EXTRA_NAMES}
         for indices in _calls(chunk):
             update = chunk.updates[indices[0]]
-            names = chunk.state.keys() - MASTER_EXTRA_NAMES
             stored = [
                 StoredRows(
-                    chunk.weights[i], chunk.master_extras[i], {n: chunk.state[n][i] for n in names}
+                    chunk.weights[i], chunk.master_extras[i], {n: v[i] for n, v in state.items()}
                 )
                 for i in indices
             ]
             written = stored if update.grad_sq_norm is None else [rows.clone() for rows in stored]
-            grads = [chunk.grads[i].float() for i in indices]
-            if chunk.grad_scale != 1:
-                grads = [grad * chunk.grad_scale for grad in grads]
             slices = [
-                Rows(join_master(weight, extra), grad.view_as(weight), state)
-                for (weight, extra, state), grad in zip(written, grads, strict=True)
+                _in_fp32(rows, chunk.grads[i], chunk.grad_scale)
+                for rows, i in zip(written, indices, strict=True)
             ]
             with torch.no_grad():
                 self.wrapped.step(slices, update.options, update.step, update.aux_state)
@@ -113,6 +110,18 @@ class ElementwiseRule(Rule):
                     store_master(rows.weight, new.weight, new.master_extra)
                 if update.grad_sq_norm is not None:
                     old.take_if(update.grad_sq_norm.isfinite(), new)
+
+
+def _in_fp32(stored: StoredRows, grad: Tensor, grad_scale: float) -> Rows:
+    """It makes no needless call of torch, since on a small tensor each costs as much as a sum."""
+    weight, master_extra, state = stored
+    if master_extra is not None:
+        weight = join_master(weight, master_extra)
+    if grad.dtype is not torch.float32:
+        grad = grad.float()
+    if grad_scale != 1:
+        grad = grad * grad_scale
+    return Rows(weight, grad if grad.shape == weight.shape else grad.view_as(weight), state)
 
 
 def _plain(group: Options) -> Options:

@@ -110,10 +110,12 @@ class WrappedStep:
             optimizer.state = defaultdict(dict)
             values = {**aux_state, "step": step - 1}
             scalars = self._scalars_on(params[0].device, options, aux_state).items()
-            for param, rows in zip(params, slices, strict=True):
-                own = {name: _like(like, values[name]) for name, like in scalars}
+            columns = {name: _copies(like, values[name], len(params)) for name, like in scalars}
+            for index, (param, rows) in enumerate(zip(params, slices, strict=True)):
                 # Aliases, so that an assignment to `.data` cannot detach our tensors.
-                optimizer.state[param] = own | {n: t.detach() for n, t in rows.state.items()}
+                entry = optimizer.state[param] = {n: t.data for n, t in rows.state.items()}
+                for name, column in columns.items():
+                    entry[name] = column[index]
         step_without_hooks(optimizer)
         for param, rows in zip(params, slices, strict=True):
             self._keep(param, optimizer.state[param], rows, aux_state)
@@ -170,7 +172,7 @@ class WrappedStep:
 
 
 def _param(rows: Rows) -> Tensor:
-    param = rows.weight.detach().requires_grad_()
+    param = rows.weight.data.requires_grad_()
     param.grad = rows.grad
     return param
 
@@ -197,6 +199,13 @@ def _is_scalar(value: object) -> bool:
 def _number(scalar: Any) -> int | float:
     number: int | float = scalar.item() if isinstance(scalar, Tensor) else scalar
     return int(number) if isinstance(number, bool) else number
+
+
+def _copies(example: Any, number: float, count: int) -> Sequence[Any]:
+    """`count` results of `_like`. Tensors are made in one call, which is much the faster."""
+    if isinstance(example, Tensor):
+        return example.new_full((count, *example.shape), number).unbind()
+    return [_like(example, number)] * count
 
 
 def _like(example: Any, number: float) -> Any:
