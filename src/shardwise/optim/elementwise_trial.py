@@ -1,6 +1,7 @@
 """Finds out whether a torch optimizer gives the same run on pieces of a tensor as on all of it."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ _SHAPES = ((128, 128), (16, 128), (4096,), (8, 8, 16), (16, 8, 4, 4))
 # Of each step's gradient, so that a threshold on a norm comes into play. RAdam and Lookahead first
 # show all of their update at the sixth step.
 _GRAD_SCALES = (1.0, 1e-4, 1e4, 1.0, 1e-2, 1.0, 1.0)
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson")
+_RANDOM = re.compile(r"rand\w*|(normal|uniform|bernoulli|dropout|multinomial|poisson)_?")
 _LEAST_LR = 1e-2  # A tiny one, as in a warm-up, would hide all.
 
 
@@ -47,7 +48,7 @@ class _RefusingOperations(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", str(func))
-        if name.startswith(_RANDOM):
+        if _RANDOM.fullmatch(name):
             raise ValueError(f"it calls {name}(), and random numbers depend on the slicing")
         may_be_smaller = name.startswith(("new_", "unbind"))
         if args and 0 < _numel(result) < _numel(args[0]) and not may_be_smaller:
