@@ -258,6 +258,32 @@ def test_a_parameter_that_has_made_no_step_keeps_its_master_and_starts_afresh(tm
     assert_same(sw.full_state_dict(model, ours)["model"].values(), plain)
 
 
+class PlainLion(optim.Optimizer):
+    def __init__(self, params, **options):
+        super().__init__(params, options)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            for param in (param for param in group["params"] if param.grad is not None):
+                average = self.state[param].get("exp_avg", 0)
+                param *= 1 - lr * group["weight_decay"]
+                param -= lr * (beta1 * average + (1 - beta1) * param.grad).sign()
+                self.state[param]["exp_avg"] = beta2 * average + (1 - beta2) * param.grad
+
+
+def test_lion_resumes_from_state_that_counts_no_steps():
+    plain = weights()
+    theirs = PlainLion(plain, lr=0.01, betas=(0.8, 0.95), weight_decay=0.1)
+    train(plain, theirs, range(3))
+    ours = sw.Lion(model := copy.deepcopy(plain))
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    train(model, ours, range(3, 6))
+    train(plain, theirs, range(3, 6))
+    assert_same(model, plain)
+
+
 def stepping(name, change):
     def step(self, closure=None):
         for param in self.param_groups[0]["params"]:

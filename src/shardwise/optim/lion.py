@@ -14,6 +14,7 @@ from shardwise.schedule.rule import Options, Rule, State
 
 class LionRule(Rule):
     state: Mapping[str, State] = {"exp_avg": State(torch.float32, codes=torch.int8)}
+    needs_step = False
 
     def check(self, options: Options) -> None:
         for name in ("lr", "weight_decay"):

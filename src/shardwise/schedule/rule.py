@@ -197,6 +197,9 @@ class Rule:
     #: Keys that steps add to the parameter groups, and that a load must therefore keep.
     group_state: Collection[str] = ()
 
+    #: If False, `update` ignores its `step`, and so state that was saved without one can be loaded.
+    needs_step: bool = True
+
     def update(
         self, param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Options, step: int
     ) -> None:
@@ -332,7 +335,7 @@ class Rule:
         return [
             Needs(self.matrix_state, matrix_shape=param.matrix_shape)
             if self.transforms_matrices and param.matrix_shape and self.is_matrix(param)
-            else Needs(self.state)
+            else Needs(self.state, needs_step=self.needs_step)
             for param in params
         ]
 
