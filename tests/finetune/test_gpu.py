@@ -71,7 +71,8 @@ def test_state_streams_from_pinned_memory_through_the_triton_kernel(
     if kernels == "compile":
         request.getfixturevalue("machine")  # A real GPU compiles in either case.
     steps = 3
-    flags = {"steps": steps, "dtype": "bfloat16", "micro_batch_size": 2}
+    # The planner may split the batch another way for each tier, which rounds differently.
+    flags = {"steps": steps, "dtype": "bfloat16", "micro_batch_size": 2, "forward_batch_size": 2}
     arguments, out = command_line(tier="cpu", **flags)
     settings = simulated_gpu.child_settings(kernels=kernels)
     status, output, errors = finish(start_python(WATCHED_COMMAND, *arguments, **settings), 280)
