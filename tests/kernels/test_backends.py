@@ -10,6 +10,7 @@ from support.kernel_cases import (
     check_accumulate,
     check_adamw,
     check_columns_adamw,
+    check_combine,
     check_compact_adamw,
     check_descend,
     check_gaussian,
@@ -29,6 +30,7 @@ def test_numba_adamw_equals_the_reference(weight_dtype, grad_dtype):
 def test_the_other_numba_kernels_equal_the_reference(dtype):
     check_accumulate(cpu, "cpu", torch.float32 if dtype == torch.float16 else dtype, dtype)
     check_columns_adamw(cpu, "cpu", dtype, dtype)
+    check_combine(cpu, "cpu", dtype)
     check_compact_adamw(cpu, "cpu", dtype, dtype)
 
 
@@ -61,6 +63,7 @@ def test_threads_may_split_the_work_inside_a_tensor(threads):
         check_accumulate(cpu, "cpu", torch.bfloat16, torch.bfloat16, 200_001)
         check_descend(cpu, "cpu", DESCENT_DTYPES[-1], 333, 701)
         check_perturb(cpu, "cpu", DESCENT_DTYPES[-1], 300_001)
+        check_combine(cpu, "cpu", torch.bfloat16, 300_001)
         check_gaussian(cpu, "cpu", (0, 1, 700_001))
         check_squares(cpu, "cpu", torch.bfloat16, sizes=((300_001, 8192), (400_003, 9000)))
     finally:
@@ -85,6 +88,7 @@ def test_triton_equals_the_reference_on_a_gpu(weight_dtype, grad_dtype):
     check_columns_adamw(backend, "cuda", weight_dtype, grad_dtype)
     for total_dtype in (torch.bfloat16, torch.float32):
         check_accumulate(backend, "cuda", total_dtype, grad_dtype)
+    check_combine(backend, "cuda", weight_dtype)
     check_squares(backend, "cuda", grad_dtype)
     check_products(backend, "cuda", (grad_dtype, grad_dtype))
     check_gaussian(backend, "cuda")

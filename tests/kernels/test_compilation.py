@@ -18,6 +18,7 @@ from shardwise.doctor.kernel_inputs import (
 from shardwise.kernels import (
     AccumulateBatch,
     ColumnsAdamWBatch,
+    Combination,
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
@@ -67,6 +68,7 @@ def gpu(monkeypatch, tmp_path):
         (gpu.noise, "gaussian_kernel"),
         (gpu.perturbation, "perturb_kernel"),
         (gpu.totals, "accumulate_kernel"),
+        (gpu.combination, "combine_kernel"),
         (gpu.squares, "squares_kernel"),
         (gpu.inner_products, "products_kernel"),
     ):
@@ -141,3 +143,11 @@ def test_products_are_summed_in_fp64(gpu):
     values = torch.ones(8192, dtype=torch.bfloat16)
     gpu.sum_products(ProductsBatch([values], [values], [8192], [torch.ones(1).double()]))
     assert "add.rn.f64" in gpu.inner_products.products_kernel.ptx
+
+
+@pytest.mark.parametrize(("dtype", "seed"), [(torch.bfloat16, 3), (torch.float16, None)])
+def test_a_combination_rounds_each_product(gpu, dtype, seed):
+    values = torch.ones(8192, dtype=dtype)
+    gpu.combine([Combination(values, [values] * 3, [0.5, -0.5, 1.0], seed)])
+    assert "mul.rn.f32" in gpu.combination.combine_kernel.ptx
+    assert "fma." not in gpu.combination.combine_kernel.ptx

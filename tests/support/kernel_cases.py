@@ -12,6 +12,7 @@ from shardwise.doctor.kernel_inputs import (
     random_accumulate_inputs,
     random_adamw_inputs,
     random_columns_inputs,
+    random_combination,
     random_compact_inputs,
     random_descent,
     random_perturbation,
@@ -20,6 +21,7 @@ from shardwise.kernels import (
     AccumulateBatch,
     AdamWBatch,
     ColumnsAdamWBatch,
+    Combination,
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
@@ -121,6 +123,23 @@ def assert_same_tensors(copies, tasks):
                 torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def check_combine(backend, device, dtype, size=2500):
+    torch.manual_seed(0)
+    term_lists = [dtype], [dtype, torch.float32, dtype], [torch.bfloat16, dtype] * 4
+    tasks = [
+        random_combination(numel, dtype, terms, seed)
+        for numel, terms, seed in itertools.product((0, size), term_lists, (None, 2**63 - 9))
+    ]
+    copies = [copy_to(task, device) for task in tasks]
+    tasks[-1], copies[-1] = ((each[1][-1], *each[1:]) for each in (tasks[-1], copies[-1]))
+    out, tensors, factors, _ = tasks[-2]
+    exact = sum(tensor.double() * f for tensor, f in zip(tensors, factors, strict=True))
+    reference.combine(batch_of(tasks, Combination))
+    backend.combine(batch_of(copies, Combination))
+    torch.testing.assert_close(out[100:], exact[100:].to(dtype))
+    assert_same_tensors(copies, tasks)
+
+
 def check_squares(backend, device, dtype, sizes=((0, 16), (1, 16), (100, 48), (5000, 2064))):
     torch.manual_seed(0)
     scale = 1e3 if dtype == torch.float16 else 1e25  # the squares overflow the values' own type
@@ -166,6 +185,7 @@ if __name__ == "__main__":
         if pair[0] != torch.float16:
             check_accumulate(gpu, "cpu", *pair)
     for dtype in WEIGHT_DTYPES:
+        check_combine(gpu, "cpu", dtype)
         check_squares(gpu, "cpu", dtype)
         check_products(gpu, "cpu", (dtype, torch.float32))
     for dtypes in DESCENT_DTYPES:

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, dtype
 
-from shardwise.kernels import AdamWBatch, AdamWCoefficients, Descent, Perturbation, codes
+from shardwise.kernels import (
+    AdamWBatch,
+    AdamWCoefficients,
+    Combination,
+    Descent,
+    Perturbation,
+    codes,
+)
 from shardwise.kernels.master import convert_remainder, split_master
 from shardwise.kernels.noise import key_of, noise_seed, stream_words
 
@@ -31,13 +38,18 @@ _ODD_VALUES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-30, 65504.0]
 
 def batch_of(entries: Sequence[Inputs], kind: Any = AdamWBatch) -> Any:
     """Combine the inputs for several tensors into the argument that a kernel takes."""
-    if kind in (Descent, Perturbation):
+    if kind in (Combination, Descent, Perturbation):
         return [kind(*inputs) for inputs in entries]
     return kind(*zip(*entries, strict=True))
 
 
 def copy_to(inputs: Inputs, device: str) -> Inputs:
-    return [v.to(device, copy=True) if isinstance(v, Tensor) else v for v in inputs]
+    def copy(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(copy, value))
+        return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
+    return list(map(copy, inputs))
 
 
 def random_adamw_inputs(
@@ -121,3 +133,11 @@ def random_perturbation(size: int, dtypes: DescentDtypes, sparsity: float) -> In
     source, master_extra, *_ = random_descent((1, size), dtypes)
     words = stream_words(key_of(size), 2**32 - 5)
     return source, master_extra, torch.zeros_like(source), 0.999, 0.03, words, sparsity, 2**32 - 7
+
+
+def random_combination(size: int, out: dtype, terms: Sequence[dtype], seed: int | None) -> Inputs:
+    """Inputs for `combine`."""
+    tensors = [torch.randn(size).to(each) for each in terms]
+    if size > 100:
+        tensors[0][: len(_ODD_VALUES)] = torch.tensor(_ODD_VALUES)
+    return torch.zeros(size, dtype=out), tensors, torch.randn(len(terms)).tolist(), seed

@@ -91,6 +91,10 @@ def _accumulate(shape: make.Shape, grads: dtype, guard: float | None) -> Inputs:
     return make.random_accumulate_inputs(math.prod(shape), totals, grads, 0.7, bool(guard), guard)
 
 
+def _combine(shape: make.Shape, values: dtype, guard: float | None) -> Inputs:
+    return make.random_combination(math.prod(shape), values, [values] * 3, 3 if guard else None)
+
+
 def _descent_dtypes(weights: dtype) -> DescentDtypes:
     return weights, _MASTER_EXTRA_DTYPES.get(weights), weights
 
@@ -126,6 +130,7 @@ _INPUT_MAKERS: dict[str, tuple[Any, Callable[[make.Shape, dtype, float | None], 
     "compact_adamw": (kernels.CompactAdamWBatch, _compact_adamw),
     "columns_adamw": (kernels.ColumnsAdamWBatch, _columns_adamw),
     "accumulate": (kernels.AccumulateBatch, _accumulate),
+    "combine": (kernels.Combination, _combine),
     "descend": (kernels.Descent, _descend),
     "perturb": (kernels.Perturbation, _perturb),
     "gaussian": (kernels.GaussianBatch, _gaussian),

@@ -17,6 +17,7 @@ from shardwise.kernels.arguments import (
     AdamWBatch,
     AdamWCoefficients,
     ColumnsAdamWBatch,
+    Combination,
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
@@ -30,6 +31,7 @@ __all__ = [
     "AdamWBatch",
     "AdamWCoefficients",
     "ColumnsAdamWBatch",
+    "Combination",
     "CompactAdamWBatch",
     "Descent",
     "GaussianBatch",
@@ -50,6 +52,8 @@ class Backend(Protocol):
     def columns_adamw(self, batch: ColumnsAdamWBatch) -> None: ...
 
     def compact_adamw(self, batch: CompactAdamWBatch) -> None: ...
+
+    def combine(self, combinations: list[Combination]) -> None: ...
 
     def descend(self, descents: list[Descent]) -> None: ...
 

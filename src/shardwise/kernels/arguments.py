@@ -165,6 +165,18 @@ class AccumulateBatch(NamedTuple):
     guards: Sequence[Tensor | None]
 
 
+class Combination(NamedTuple):
+    """For `combine`: `out = sum(tensor * factor)`, added in order in fp32, and rounded once.
+
+    There is at least one tensor, and any of them may be `out`.
+    """
+
+    out: Tensor
+    tensors: Sequence[Tensor]
+    factors: Sequence[float]
+    seed: int | None = None  # from `noise.noise_seed`, to round stochastically
+
+
 class SquaresBatch(NamedTuple):
     """For `sum_squares`: `out[i]` is the fp64 sum of squares of the i-th `tile` values."""
 

@@ -5,6 +5,7 @@ memory within `temporary_bytes`.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from shardwise.kernels.arguments import (
     AdamWBatch,
     AdamWCoefficients,
     ColumnsAdamWBatch,
+    Combination,
     CompactAdamWBatch,
     Descent,
     GaussianBatch,
@@ -158,6 +160,19 @@ def accumulate(batch: AccumulateBatch) -> None:
         for part in _slices(totals.numel(), step) if _is_allowed(guard) else ():
             total, scaled = totals.view(-1)[part], grad.view(-1)[part].float() * grad_scale
             total.copy_(scaled if restarts else scaled + total)
+
+
+def combine(combinations: list[Combination]) -> None:
+    step = _slice_numel((c.out for c in combinations), _NOISY_BYTES)
+    for out, tensors, factors, seed in combinations:
+        for part in _slices(out.numel(), step):
+            terms = (t.view(-1)[part].float() * f for t, f in zip(tensors, factors, strict=True))
+            total = reduce(Tensor.add_, terms)
+            if seed is None:
+                out.view(-1)[part] = total
+            else:
+                noise = rounding_noise(advance(seed, part.start), total)
+                store_master(total, out.view(-1)[part], None, noise)
 
 
 def sum_products(batch: ProductsBatch) -> None:

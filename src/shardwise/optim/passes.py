@@ -73,7 +73,8 @@ class Passes:
         self._base, self._model, self._runner = base, model, runner
         self._loss_scale = base.loss_scale if isinstance(base, Optimizer) else 1.0
         self._rewind = mark_random_state()
-        self._latest = LATEST  # the name under which the latest gradient will be kept
+        self._latest = LATEST  # the name under which the latest gradient is kept
+        self._unstored: str | None = None  # that name, until the gradient has been copied there
         self._products: dict[frozenset[str], float] = {}
 
     def gradient(
@@ -87,9 +88,9 @@ class Passes:
                 nothing to batch statistics.
         """
         base, runner = self._base, self._runner
-        if self._latest != LATEST:
+        if self._unstored:
             self._measure_latest()
-            runner.store(self._latest, {LATEST: 1.0})
+            runner.store(self._unstored, {LATEST: 1.0})
         runner.release()
         runner.zero_grad()
         base.zero_grad()
@@ -101,7 +102,8 @@ class Passes:
         if isinstance(base, Optimizer):
             base.bind()
         runner.collect()
-        self._latest = LATEST if keep is None else kept_name(keep)
+        self._unstored = None if keep is None else kept_name(keep)
+        self._latest = self._unstored or LATEST
         self._forget(self._latest)
         return Gradient(self, {self._latest: 1.0})
 
@@ -127,7 +129,11 @@ class Passes:
         # Backends add in different orders, which rounding to fp32 hides.
         norm = torch.tensor(norm / self._loss_scale, dtype=torch.float32, device="cpu").item()
         factor = float(distance) / (self._finite(norm) + _NORM_EPS) / self._loss_scale
-        self._runner.move(self._stored(direction), factor, further=further, times_squares=adaptive)
+        keep, self._unstored = self._unstored, None
+        if keep:
+            self._measure_latest()
+        terms = self._stored(direction)
+        self._runner.move(terms, factor, further=further, times_squares=adaptive, keep=keep)
 
     def gram(self, vectors: Sequence[Gradient]) -> Array:
         """The matrix of their inner products."""

@@ -96,12 +96,10 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
 
 def _update_temporaries(optimizer: Optimizer, pairs: Sequence[tuple[Tensor, Needs]]) -> int:
     """What a rule in plain torch takes for one slice, where a fused kernel takes nothing."""
-    if unwrap_optimizer(optimizer).step_runner.rule.is_plain_torch:
-        count = _UPDATE_TEMPORARIES
-    else:  # A wrapper adds up its kept gradients in fp32.
-        count = int(isinstance(optimizer, Wrapper) and optimizer.kept_gradients > 0)
+    if not unwrap_optimizer(optimizer).step_runner.rule.is_plain_torch:
+        return 0
     largest = max(param.numel() for param, _ in pairs)
-    return count * _FLOAT32 * min(largest, UPDATE_NUMEL["cuda"])
+    return _UPDATE_TEMPORARIES * _FLOAT32 * min(largest, UPDATE_NUMEL["cuda"])
 
 
 def _field_bytes(param: Tensor, needs: Needs, precision: Precision) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """The CPU kernels, which Numba compiles on first use and which are then cached on disk."""
 
+from shardwise.kernels.cpu.combination import combine
 from shardwise.kernels.cpu.compact import compact_adamw
 from shardwise.kernels.cpu.descent import descend
 from shardwise.kernels.cpu.exact import adamw, columns_adamw
@@ -13,6 +14,7 @@ __all__ = [
     "accumulate",
     "adamw",
     "columns_adamw",
+    "combine",
     "compact_adamw",
     "descend",
     "gaussian",

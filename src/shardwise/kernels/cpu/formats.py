@@ -166,3 +166,9 @@ def nearest_bf16(value: float) -> Any:
     """The bits of the bf16 number nearest to `value`. Ties round to even, as in torch."""
     bits = _bits_to_round(value)
     return uint16(uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+@compiled
+def nearest_fp16(value: float) -> Any:
+    """The bits of the fp16 number nearest to `value`."""
+    return _half_of_float(value)

@@ -7,6 +7,7 @@ reference's. In every kernel, `at` is the elements' indices and `inside` masks t
 import torch
 
 from shardwise.kernels.arguments import SquaresBatch
+from shardwise.kernels.gpu.combination import combine
 from shardwise.kernels.gpu.compact import compact_adamw
 from shardwise.kernels.gpu.descent import descend
 from shardwise.kernels.gpu.exact import adamw, columns_adamw
@@ -21,6 +22,7 @@ __all__ = [
     "accumulate",
     "adamw",
     "columns_adamw",
+    "combine",
     "compact_adamw",
     "descend",
     "gaussian",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import kernels
-from shardwise.kernels import AccumulateBatch, Descent, ProductsBatch, SquaresBatch
+from shardwise.kernels import Combination, ProductsBatch, SquaresBatch
 from shardwise.kernels.noise import key_of, noise_seed
 from shardwise.parallel.collectives import share_rows, sum_over_shards
 from shardwise.schedule.passes.sweeps import LATEST, Rows, Sweep, Sweeper
@@ -147,8 +147,6 @@ class PassRunner(StepRunner):
             if not self._offloads and state not in self._grads:
                 state.param.grad = torch.zeros_like(state.param)
                 self._grads[state] = state.local_gradient(state.param.grad)
-        # It is overwritten in place, so it must be read first.
-        terms = dict(sorted(terms.items(), key=lambda term: term[0] != LATEST))
 
         def write(bucket: list[Rows]) -> None:
             for rows in bucket:
@@ -166,48 +164,48 @@ class PassRunner(StepRunner):
             for state in states:
                 self._publish(state)
 
-    def move(self, terms: Terms, factor: float, *, further: bool, times_squares: bool) -> None:
+    def move(
+        self, terms: Terms, factor: float, *, further: bool, times_squares: bool, keep: str | None
+    ) -> None:
         """Add `factor` times a linear combination to the weights, until `restore`.
 
         Args:
             further: Start from where the last move ended, and not from the original weights.
             times_squares: Multiply it, element-wise, by the squares of the weights.
+            keep: Also store `LATEST` under this name, which saves reading it again.
         """
         moved, rewound = set(self._moved), set() if further else set(self._moved)
-        states = self._ordered([rewound, *(self._filled[name] for name in terms)])
+        kept = self._filled[LATEST] if keep else set()
+        states = self._ordered([rewound, kept, *(self._filled[name] for name in terms)])
         saves = not moved.issuperset(states)
         # No count of steps is saved, but the factor is as good a seed for rounding 16-bit weights.
         key = key_of(factor.hex())
 
-        def descent(rows: Rows, weight: Tensor) -> Iterator[Descent]:
-            if not (present := self._present(rows, terms)):
-                return
-            direction, scale = present[0]
-            if present[1:]:
-                direction, scale = torch.empty_like(direction, dtype=torch.float32), 1.0
-                _combine(present, direction)
-            if times_squares:
-                direction = weight.float().square().mul_(direction)
-            shape = (len(weight), -1) if weight.ndim > 1 else (1, -1)
-            tensors = weight.view(shape), None, direction.view(shape)
-            yield Descent(
-                *tensors, 1.0, -factor * scale, noise_seed(key, rows.row_slice.origin), None
-            )
+        scaled = {name: factor * each for name, each in terms.items()}
 
         def write(bucket: list[Rows]) -> None:
             for rows in bucket:
                 with _writing_weight(rows) as weight:
                     if rows.state not in moved:
                         rows.tensors[SAVED].copy_(weight)
-                    elif rows.state in rewound:
-                        weight.copy_(rows.tensors[SAVED])
-                    if descents := list(descent(rows, weight)):
-                        kernels.backend_for(weight.device).descend(descents)
+                    start = rows.tensors[SAVED] if rows.state in rewound else weight
+                    steps = self._present(rows, scaled)
+                    if times_squares:
+                        steps = [(start.float().square().mul_(each), f) for each, f in steps]
+                    # The weights come last, so that gradients which nearly cancel keep their bits.
+                    _combine([*steps, (start, 1.0)], weight, noise_seed(key, rows.row_slice.origin))
+                if keep and rows.state in kept:
+                    rows.tensors[keep].copy_(rows.tensors[LATEST])
 
         reads = {*terms, *[SAVED] * bool(rewound or (moved and saves))}
+        writes = {SAVED} if saves else set()
+        if keep:
+            reads.add(LATEST)
+            writes.add(keep)
+            self._filled[keep] = kept
         with self._failure.recording():
             self._moved.update(states)
-            self._write_weights(states, write, reads, [SAVED] * saves)
+            self._write_weights(states, write, reads, writes)
 
     def restore(self) -> None:
         """Put back, bit for bit, the weights from before the first `move`."""
@@ -301,18 +299,12 @@ def _writing_weight(rows: Rows) -> Iterator[Tensor]:
         weight.copy_(copy)
 
 
-def _combine(terms: Sequence[tuple[Tensor, float]], out: Tensor) -> None:
-    """Add the terms up in fp32, and round once. The first may be `out` itself."""
+def _combine(terms: Sequence[tuple[Tensor, float]], out: Tensor, seed: int | None = None) -> None:
+    """Add the terms up in fp32, and round once: with a `seed`, stochastically."""
     if not terms:
         out.zero_()
-        return
-    if len(terms) == 1 and terms[0][1] == 1:
+    elif len(terms) == 1 and terms[0][1] == 1:
         out.copy_(terms[0][0])
-        return
-    total = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    for index, (tensor, factor) in enumerate(terms):
-        if not (tensor is total and factor == 1):
-            batch = AccumulateBatch([total], [tensor], [factor], [index == 0], [None])
-            kernels.backend_for(out.device).accumulate(batch)
-    if total is not out:
-        out.copy_(total)
+    else:
+        tensors, factors = zip(*terms, strict=True)
+        kernels.backend_for(out.device).combine([Combination(out, tensors, factors, seed)])
