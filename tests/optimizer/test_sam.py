@@ -103,6 +103,16 @@ def test_a_gradient_that_is_not_finite_skips_the_step():
     assert_identical(model.state_dict(), before)
 
 
+@pytest.mark.parametrize("base", [SGD, sw.AdamW, lambda p: sw.AdamW(p, max_grad_norm=1.0)])
+def test_so_does_one_at_the_perturbed_weights(base):
+    model, inputs = nn.Linear(2, 1), iter([1.0, math.nan])
+    before = copy.deepcopy(model.state_dict())
+    optimizer = sw.SAM(base(model.parameters()), model=model)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step(lambda: model(torch.full((2,), next(inputs))).backward())
+    assert_identical(model.state_dict(), before)
+
+
 def test_the_second_pass_sees_the_shift_under_autocast():
     model, losses = nn.Linear(4, 1), []
     optimizer = sw.SAM(SGD(model.parameters()), model=model, rho=0.5)

@@ -72,6 +72,10 @@ class Passes:
         self.results: list[Any] = []
         self._base, self._model, self._runner = base, model, runner
         self._loss_scale = base.loss_scale if isinstance(base, Optimizer) else 1.0
+        # One that clips measures its gradient, and skips the step itself if that is not finite.
+        self._base_measures = (
+            isinstance(base, Optimizer) and base.step_runner.settings.max_grad_norm is not None
+        )
         self._rewind = mark_random_state()
         self._latest = LATEST  # the name under which the latest gradient is kept
         self._unstored: str | None = None  # that name, until the gradient has been copied there
@@ -176,6 +180,8 @@ class Passes:
         if (terms := self._stored(gradient)) != {LATEST: 1.0}:
             self._measure_latest()
             self._runner.hand_over(terms)
+        elif not self._base_measures:
+            self._measure_latest()
 
     def _measure_latest(self) -> None:
         if (key := frozenset([self._latest])) not in self._products:

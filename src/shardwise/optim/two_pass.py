@@ -191,7 +191,7 @@ class OneLossWrapper(Wrapper):
     """A wrapper that takes the gradients of one batch at several nearby weights."""
 
     def step(self, closure: Callable[[], T] | None = None) -> T:
-        """Make one step. If a gradient that it measures is not finite, warn and change nothing.
+        """Make one step. If a gradient is not finite, warn and change nothing.
 
         Args:
             closure: Runs forward and backward on the same batch, in any number of micro-batches.
