@@ -15,6 +15,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import shardwise as sw
+from shardwise.optim.registry import NAMED_OPTIMIZERS, SAM_VARIANTS
+from shardwise.schedule.passes.sweeps import LATEST, Sweeper
 from support import wrappers as formulas
 from support.training import SWAP, assert_identical, relative_error
 
@@ -268,6 +270,18 @@ def test_what_it_keeps_follows_storage(name):
     copies = {"gsam": 2, "looksam": 3, "cflat": 3, "gam": 4}.get(name, CASES[name][2] - 1)
     on_host = (5 + copies) * weights(model).nbytes
     assert optimizer.memory() == {"device": 0, "cpu": on_host, "disk": 0}
+
+
+@pytest.mark.parametrize("name", SAM_VARIANTS)
+def test_it_moves_as_many_copies_as_the_planner_counts(name, monkeypatch):
+    model, sweeps, start = Tasks(), [], Sweeper.start
+    monkeypatch.setattr(Sweeper, "start", lambda *given: sweeps.append(given[1]) or start(*given))
+    train(name, model, optimizer := build(name, model), range(3))
+    reads = sum(len(sweep.reads - {LATEST}) for sweep in sweeps)
+    writes = sum(len(sweep.writes - {LATEST}) for sweep in sweeps)
+    assert NAMED_OPTIMIZERS[name].copy_transfers(optimizer) == pytest.approx(
+        (reads / 3, writes / 3)
+    )
 
 
 def test_each_loss_has_its_own_random_numbers_and_statistics():

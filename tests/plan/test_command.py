@@ -104,6 +104,19 @@ def test_zeroflow_needs_little_beside_the_weights_and_sam_takes_twice_the_time(p
     assert sam["step_seconds"] == pytest.approx(2 * adamw["step_seconds"], rel=0.1)
 
 
+def test_a_step_waits_for_a_wrappers_copies(plan):
+    def row(optimizer, tier):
+        flags = f"--params device --tier {tier} --precision exact --optimizer {optimizer}"
+        flags += " --link-speed 10GB --disk-speed 1GB --no-offload-grads --no-offload-activations"
+        return plan("3b", "140GB", "256GB", flags)["plans"][0]
+
+    weights, adamw, gam = 6.04 * GB, row("adamw", "cpu"), row("gam", "cpu")
+    for key, copies in ("upload_bytes_per_step", 10), ("download_bytes_per_step", 4):
+        assert gam[key] - adamw[key] == pytest.approx(copies * weights, rel=0.01)
+    assert gam["transfer_wait_seconds"] == pytest.approx(14 * weights / (10 * GB), rel=0.01)
+    assert row("gam", "disk")["transfer_wait_seconds"] == pytest.approx(14 * weights / GB, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("gpus", "stage", "reserve_mib"), [(1, 3, 1024), (2, 3, 1724), (2, 1, 2424)]
 )

@@ -54,6 +54,8 @@ class Algorithm:
     moved_share: Callable[[Mapping[str, Any]], float] = lambda _: 1.0
     #: From the optimizer, how many times an average step runs the model on its batch.
     passes: Callable[[Any], float] = lambda _: 1
+    #: From a wrapper, how many of its parameter-sized copies an average step reads, and writes.
+    copy_transfers: Callable[[Any], tuple[float, float]] = lambda _: (0, 0)
     #: For `Elementwise`: the class in `torch.optim` that it runs.
     torch_class: str | None = None
 
@@ -110,22 +112,35 @@ OPTIMIZERS = {
     "zeroflow": Algorithm(
         "ZeroFlow", Traits(needs_closure=True, uses_gradients=False), lr=1e-6, passes=_forwards
     ),
-    "sam": Algorithm("SAM", wrapper_traits("rho", "adaptive"), passes=lambda _: 2),
+    "sam": Algorithm(
+        "SAM",
+        wrapper_traits("rho", "adaptive"),
+        passes=lambda _: 2,
+        copy_transfers=lambda _: (1, 1),
+    ),
 }
 
 #: None needs less memory or time than AdamW, so `plan` compares one only when it is asked to.
 SAM_VARIANTS = {
-    "gsam": Algorithm("GSAM", wrapper_traits("rho", "alpha"), passes=lambda _: 2),
-    "looksam": Algorithm(
-        "LookSAM", wrapper_traits("rho", "k", "alpha"), passes=lambda looksam: 1 + 1 / looksam.k
+    "gsam": Algorithm(
+        "GSAM", wrapper_traits("rho", "alpha"), passes=lambda _: 2, copy_transfers=lambda _: (3, 2)
     ),
-    "cflat": Algorithm("CFlat", wrapper_traits("rho", "lamb"), passes=lambda _: 4),
+    "looksam": Algorithm(
+        "LookSAM",
+        wrapper_traits("rho", "k", "alpha"),
+        passes=lambda looksam: 1 + 1 / looksam.k,
+        copy_transfers=lambda looksam: (2 + 1 / looksam.k, 3 / looksam.k),
+    ),
+    "cflat": Algorithm(
+        "CFlat", wrapper_traits("rho", "lamb"), passes=lambda _: 4, copy_transfers=lambda _: (6, 4)
+    ),
     "gam": Algorithm(
         "GAM",
         wrapper_traits(
             "rho", "norm_rho", "grad_beta_1", "grad_beta_2", "grad_beta_3", "grad_gamma"
         ),
         passes=lambda _: 4,
+        copy_transfers=lambda _: (10, 4),
     ),
 }
 

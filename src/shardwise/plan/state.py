@@ -36,7 +36,8 @@ class StateBytes(NamedTuple):
     stored: int  # on whichever tier is chosen
     resident: int  # always beside the parameters
     with_gradients: int  # there too, unless gradients are offloaded
-    moved_share: float  # of what is stored: read, and written back, in an average step
+    moved_share: float  # of what is stored: read, and written back, by an average update
+    copy_shares: tuple[float, float]  # of it: read, and written, between a wrapper's passes
     passes: float  # over the batch, in an average step
     streams: tuple[Stream, ...]
 
@@ -71,6 +72,8 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
     declared = zip(params, unwrap_optimizer(usual).step_runner.needs(), strict=True)
     pairs = [(param, needs) for param, needs in declared if param.requires_grad]
     streams = [_stream([n for pair in pairs for n in _field_bytes(*pair, precision)])]
+    copy_share, copies = sum(param.nbytes for param, _ in pairs) / max(memory["cpu"], 1), 0
+    read, written = request.algorithm.copy_transfers(usual)
     if isinstance(usual, Wrapper):
         copies = usual.moves_weights + usual.kept_gradients + len(usual.lasting_vectors)
         streams.append(_stream([param.nbytes for param, _ in pairs] * copies))
@@ -78,7 +81,8 @@ def measure_state(meta_model: nn.Module, request: Request, precision: Precision)
         stored=memory["cpu"],
         resident=resident,
         with_gradients=memory["device"] - resident,
-        moved_share=request.algorithm.moved_share(usual.defaults),
+        moved_share=request.algorithm.moved_share(usual.defaults) * (1 - copies * copy_share),
+        copy_shares=(read * copy_share, written * copy_share),
         passes=request.algorithm.passes(usual),
         streams=tuple(streams),
         projections=sum(_projection(needs) for _, needs in pairs),

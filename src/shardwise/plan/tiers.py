@@ -101,6 +101,14 @@ def moved_state_bytes(work: Workload, placement: Placement) -> int:
     return state[Tier.CPU] + state[Tier.DISK] - unmoved
 
 
+def copy_bytes(work: Workload, placement: Placement, *tiers: Tier) -> tuple[int, int]:
+    """Return the bytes on `tiers` that a wrapper reads, and writes, between a step's passes."""
+    stored = stored_bytes(work, placement)
+    nbytes = sum(stored[tier] for tier in tiers)
+    read, written = work.footprint.state[placement.precision].copy_shares
+    return round(read * nbytes), round(written * nbytes)
+
+
 def streamed_share(work: Workload, placement: Placement) -> float:
     """Return the share of the state off the device that is streamed through a GPU's update."""
     is_streamed = work.machine.has_gpu and (
@@ -144,6 +152,12 @@ def ring_bytes(work: Workload, placement: Placement) -> int:
 
 def disk_writes(work: Workload, placement: Placement) -> int:
     """Return the bytes that all of a host's ranks write to disk in one step."""
+    _, copies = copy_bytes(work, placement, Tier.DISK)
+    return update_disk_writes(work, placement) + copies * work.machine.ranks_on_host
+
+
+def update_disk_writes(work: Workload, placement: Placement) -> int:
+    """Return `disk_writes` without a wrapper's copies."""
     moved_share = work.footprint.state[placement.precision].moved_share
     state = round(stored_bytes(work, placement)[Tier.DISK] * moved_share)
     updated = _split(work, placement, trained_shard_bytes(work, placement), placement.params)

@@ -9,12 +9,13 @@ from shardwise.plan.machine import Machine
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Dtype, Overlap, Tier
 from shardwise.plan.tiers import (
-    disk_writes,
+    copy_bytes,
     moved_state_bytes,
     resident_share,
     state_bytes,
     streamed_share,
     trained_shard_bytes,
+    update_disk_writes,
     weight_bytes,
 )
 from shardwise.plan.transient import sharing_ranks
@@ -121,9 +122,19 @@ def step_time(work: Workload, placement: Placement, rates: Rates) -> StepTime:
     return StepTime(
         flops=flops * work.rank_batch_size * work.seq_len,
         compute=compute,
-        transfer_wait=max(passes - compute, 0),
+        transfer_wait=max(passes - compute, 0) + _copy_seconds(work, placement, rates),
         update=max(update, transforms),
         update_wait=max(min(max(crowded - hidden, first * update), update), waited),
+    )
+
+
+def _copy_seconds(work: Workload, placement: Placement, rates: Rates) -> float:
+    """Return the seconds that a wrapper waits for its copies, mostly one way at a time."""
+    ranks = work.machine.ranks_on_host
+    return max(
+        sum(traffic.streamed_copies(work, placement)) / rates.link,
+        sum(copy_bytes(work, placement, Tier.CPU)) * ranks / rates.host_memory,
+        sum(copy_bytes(work, placement, Tier.DISK)) * ranks / rates.disk,
     )
 
 
@@ -193,7 +204,7 @@ def _update_seconds(
     touched = 2 * (state_bytes(work, placement)[Tier.DEVICE] + moved) + 3 * shard
     on_gpu = resident_share(work, placement) if machine.has_gpu else 0
     streamed = moved * streamed_share(work, placement) + shard * placement.offload_grads
-    on_disk = 2 * disk_writes(work, placement) / rates.disk
+    on_disk = 2 * update_disk_writes(work, placement) / rates.disk
 
     def seconds(up: float, down: float, reading: float) -> float:
         on_host = touched * (1 - on_gpu) + up + down if on_gpu < 1 else 0

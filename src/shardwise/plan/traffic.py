@@ -6,6 +6,7 @@ from shardwise.plan import activations
 from shardwise.plan.placement import Placement, Workload
 from shardwise.plan.request import Tier
 from shardwise.plan.tiers import (
+    copy_bytes,
     moved_state_bytes,
     resident_blocks,
     resident_share,
@@ -38,7 +39,16 @@ def step_traffic(work: Workload, placement: Placement) -> Traffic:
     up = calls * (sum(phase.up for phase in phases) + gradients)
     down = calls * (sum(phase.down for phase in phases) + gradients)
     up += earlier_gradients(work, placement)
+    copies_up, copies_down = streamed_copies(work, placement)
+    up, down = up + copies_up, down + copies_down
     return Traffic(round(up) + state, round(down) + state, between_ranks(work, placement))
+
+
+def streamed_copies(work: Workload, placement: Placement) -> tuple[float, float]:
+    """Return the bytes of a wrapper's saved weights and kept gradients that go up, and down."""
+    read, written = copy_bytes(work, placement, Tier.CPU, Tier.DISK)
+    share = streamed_share(work, placement)
+    return share * read, share * written
 
 
 def model_calls(work: Workload, placement: Placement) -> float:
