@@ -1,4 +1,4 @@
-"""Torch's optimizers, Lion and Muon, by the names that flags and configs give them."""
+"""Torch's optimizers, Lion, Muon and SAM's variants, by their names in flags and configs."""
 
 import json
 
@@ -27,6 +27,16 @@ def test_torchs_adam_without_decay_is_our_adamw(finetune):
     flags = {"weight_decay": 0, "optimizer_args": "betas=(0.8,0.9),eps=1e-4"}
     actual, expected = (finetune(optimizer=name, **flags).weights for name in ("adam", "adamw"))
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+
+
+def test_sams_variants_are_sam_without_what_they_add(finetune):
+    def trained(name, options):
+        return finetune(optimizer=name, optimizer_args=f"rho=0.3,{options}", steps=2).weights
+
+    sam = trained("sam", "adaptive=false")
+    neutral = {"gsam": "alpha=0", "looksam": "k=1", "cflat": "lamb=0"}
+    for name, options in (neutral | {"gam": "grad_beta_3=0,grad_gamma=0"}).items():
+        torch.testing.assert_close(trained(name, options), sam, rtol=0, atol=0)
 
 
 def test_a_deepspeed_config_names_lion(finetune, tmp_path):

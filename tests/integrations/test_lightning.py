@@ -70,7 +70,7 @@ def fit(out, name, engine=None, resume=None, kind=Module, device="cpu", **more):
         sharding = lightning.pytorch.strategies.ModelParallelStrategy
         strategy = sharding(2, 1) if engine == "fsdp" else "ddp"
         more |= {"devices": 2, "strategy": strategy, "use_distributed_sampler": False}
-    is_one_pass = name.endswith("sam") or kind is ManualModule
+    is_one_pass = name in lm.WRAPPERS or kind is ManualModule
     trainer = lightning.Trainer(
         accelerator=device,
         max_epochs=2,
@@ -83,7 +83,7 @@ def fit(out, name, engine=None, resume=None, kind=Module, device="cpu", **more):
     )
     trainer.fit(module := kind(name), ckpt_path=resume)
     assert isinstance(module.model.state_dict()["lm_head.weight"], DTensor) == (engine == "fsdp")
-    if name.endswith("sam"):
+    if name in lm.WRAPPERS:
         losses = torch.stack(list(module.first_losses.values())).detach()
     else:
         losses = torch.stack(module.losses).detach().view(-1, 2).mean(1)
@@ -107,8 +107,7 @@ def cases():
             "backward",
             "zenflow",
             "galore",
-            "sam",
-            "looksam",
+            *lm.WRAPPERS,
             "zeroflow",
             "lion",
             "muon",

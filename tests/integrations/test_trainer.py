@@ -115,7 +115,7 @@ def two_rank_cases():
     for row, name in enumerate(lm.OPTIMIZERS):
         for column, engine in enumerate(engines):
             has_hooks = name in ("offloaded", "backward", "zeroflow", "sam") and column < 2
-            is_sampled = has_hooks or row % len(engines) == column
+            is_sampled = has_hooks or (row % len(engines) == column and name not in ("gsam", "gam"))
             yield pytest.param(name, engine, marks=() if is_sampled else pytest.mark.exhaustive)
 
 
@@ -388,7 +388,7 @@ def retries():
 @pytest.mark.parametrize("case", retries(), ids=lambda case: "-".join(map(str, case)))
 def test_a_retry_with_a_smaller_batch_starts_clean(request, own_loop, tmp_path, case):
     name, engine, _ = case
-    arguments = (tmp_path, *case, 4 if name in ("sam", "looksam", "zeroflow") else 2)
+    arguments = (tmp_path, *case, 4 if name in (*lm.WRAPPERS, "zeroflow") else 2)
     if engine:
         found = request.getfixturevalue("two_ranks")(run_out_of_memory, *arguments)[0]
     else:

@@ -29,7 +29,11 @@ OPTIMIZERS = {
     "lion": (Lion, {"storage": sw.Storage("cpu")}),
     "looksam": (sw.LookSAM, {"rho": 0.2, "storage": sw.Storage("cpu")}),
     "nadam": (sw.Elementwise, {"optimizer_class": torch.optim.NAdam, "overlap": "forward"}),
+    "gsam": (sw.GSAM, {"rho": 0.2, "alpha": 0.4}),
+    "cflat": (sw.CFlat, {"rho": 0.2, "lamb": 0.4, "offload_grads": True}),
+    "gam": (sw.GAM, {"rho": 0.2, "norm_rho": 0.1, "storage": sw.Storage("cpu")}),
 }
+WRAPPERS = [name for name, (kind, _) in OPTIMIZERS.items() if kind.traits.wraps_optimizer]
 
 
 def llama():
@@ -54,8 +58,8 @@ def build_optimizer(name, model):
     keywords |= {Lion: {}, sw.Muon: {f"adamw_{k}": v for k, v in ADAM.items()}}.get(kind, ADAM)
     keywords |= {"max_grad_norm": clip_of(name)} if clip_of(name) else {}
     if kind.traits.wraps_optimizer:
-        rho = keywords.pop("rho")
-        return kind(sw.AdamW(groups, **keywords), model=model, rho=rho)
+        own = {key: keywords.pop(key) for key in kind.traits.wrapper_options if key in keywords}
+        return kind(sw.AdamW(groups, **keywords), model=model, **own)
     return kind(params=groups, **keywords)
 
 
