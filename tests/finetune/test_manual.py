@@ -39,7 +39,9 @@ def run_examples(page, folder, model_dir):
         batches = [{"input_ids": tokens, "labels": tokens} for tokens in lm.TOKENS.split(8)]
         given = {
             "batch": batches[0],
-            "micro_batches": batches,
+            "old_batch": batches[0],
+            "new_batch": batches[1],
+            **dict.fromkeys(("micro_batches", "kept_batches", "new_batches"), batches),
             "dataset": [{"input_ids": tokens, "labels": tokens} for tokens in lm.TOKENS],
             "loss_of": lambda batch, model=model: model(**batch).loss,
             "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
