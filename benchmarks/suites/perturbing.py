@@ -15,7 +15,7 @@ from benchmarks.report import Result, Table, progress
 from benchmarks.rows.training_step import ADAMW, forward
 from benchmarks.turns import COLUMNS, Step, time_in_turns
 from shardwise.kernels.products import multiplies_bfloat16
-from shardwise.optim.two_pass import SeveralLossesWrapper
+from shardwise.optim.wrapper import SeveralLossesWrapper
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 #: For each step of a timed turn, its passes.

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
-from shardwise.optim.two_pass import SeveralLossesWrapper
+from shardwise.optim.wrapper import SeveralLossesWrapper
 from shardwise.parallel.structure import unwrap
 from support.battery import OPTIMIZERS, TIERS, sampled
 from support.models import awkward, tokens, two_groups

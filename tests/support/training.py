@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise.optim.two_pass import OneLossWrapper, SeveralLossesWrapper
+from shardwise.optim.wrapper import OneLossWrapper, SeveralLossesWrapper
 from support.models import awkward, tokens, two_groups
 
 # Every optimizer makes, and removes, a folder of its own in here.

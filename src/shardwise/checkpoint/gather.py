@@ -12,7 +12,7 @@ from shardwise.checkpoint.live import LiveState, live_state_to_save
 from shardwise.checkpoint.plan import Assignment, assign, holdings
 from shardwise.formats.arrays.boxes import Box
 from shardwise.formats.values import Address
-from shardwise.optim.two_pass import AnyOptimizer
+from shardwise.optim.wrapper import AnyOptimizer
 from shardwise.parallel.ranks import host_group, on_every_rank, rank, together
 
 

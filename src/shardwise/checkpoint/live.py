@@ -11,7 +11,7 @@ from shardwise.formats.values import Address, dotted
 from shardwise.kernels.master import store_master
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import progress_tensors
-from shardwise.optim.two_pass import AnyOptimizer, lasting_state_of, unwrap_optimizer
+from shardwise.optim.wrapper import AnyOptimizer, lasting_state_of, unwrap_optimizer
 from shardwise.parallel.internals.fsdp import reshard
 from shardwise.parallel.layout import Layout
 from shardwise.parallel.replacement import follow_replacements

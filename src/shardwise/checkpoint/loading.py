@@ -25,7 +25,7 @@ from shardwise.kernels.codes import coded_names
 from shardwise.kernels.threads import in_threads
 from shardwise.optim.base import Optimizer
 from shardwise.optim.state_dict import read_step
-from shardwise.optim.two_pass import AnyOptimizer, lasting_state_of, unwrap_optimizer
+from shardwise.optim.wrapper import AnyOptimizer, lasting_state_of, unwrap_optimizer
 from shardwise.optim.wrapper_state import overwrite, split_entry
 from shardwise.parallel.collectives import world_size
 from shardwise.parallel.meta import mark_loaded, materialize

@@ -19,7 +19,7 @@ from shardwise.formats.dcp.metadata import Entries, TensorEntry, encode_metadata
 from shardwise.formats.errors import CheckpointError, failing_to
 from shardwise.formats.io.spans import Span
 from shardwise.formats.values import Address
-from shardwise.optim.two_pass import AnyOptimizer, unwrap_optimizer
+from shardwise.optim.wrapper import AnyOptimizer, unwrap_optimizer
 from shardwise.parallel.ranks import on_every_rank, on_first_rank, rank, together
 from shardwise.storage.filesystem import sync_descriptor
 

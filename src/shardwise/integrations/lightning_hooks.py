@@ -61,7 +61,7 @@ class OptimizerHooks:
 
 def _check_automatic(optimizer: Any, trainer: Any) -> None:
     """Raise if Lightning's automatic optimization would run `optimizer` wrongly."""
-    from shardwise.optim.two_pass import settings_of
+    from shardwise.optim.wrapper import settings_of
 
     name = type(optimizer).__name__
     manual = "set automatic_optimization = False, and call step(closure) yourself"

@@ -18,7 +18,7 @@ from shardwise.integrations.trainer_trl_reference import keep_reference_off_devi
 from shardwise.integrations.wrapped import find_optimizer, refuse_loss_scaling
 from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
-from shardwise.optim.two_pass import settings_of, unwrap_optimizer
+from shardwise.optim.wrapper import settings_of, unwrap_optimizer
 from shardwise.parallel.ddp import forward_only, wrappers_of
 from shardwise.parallel.engines import shard
 from shardwise.parallel.internals.fsdp import (

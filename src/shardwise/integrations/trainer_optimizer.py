@@ -11,7 +11,7 @@ from shardwise.optim.adamw import AdamW
 from shardwise.optim.base import Optimizer
 from shardwise.optim.elementwise import Elementwise
 from shardwise.optim.registry import named_for_muon
-from shardwise.optim.two_pass import AnyOptimizer, Wrapper
+from shardwise.optim.wrapper import AnyOptimizer, Wrapper
 
 # TrainingArguments has these, so a second value could only disagree.
 _ARGUMENTS = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardwise.optim.two_pass import AnyOptimizer, settings_of
+from shardwise.optim.wrapper import AnyOptimizer, settings_of
 
 
 def find_optimizer(optimizer: Any) -> AnyOptimizer | None:

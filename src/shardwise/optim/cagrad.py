@@ -7,7 +7,7 @@ from torch import nn
 from shardwise.optim.checks import require_number
 from shardwise.optim.passes import Array
 from shardwise.optim.registry import wrapper_traits
-from shardwise.optim.two_pass import SeveralLossesWrapper
+from shardwise.optim.wrapper import SeveralLossesWrapper
 from shardwise.storage.policy import Storage
 
 # Where the gradients cancel, the best mix has no length and so no direction. This much of the

@@ -6,7 +6,7 @@ from torch import nn
 from shardwise.optim.checks import require_number
 from shardwise.optim.passes import Closure, Gradient, Passes
 from shardwise.optim.registry import SAM_VARIANTS
-from shardwise.optim.two_pass import OneLossWrapper
+from shardwise.optim.wrapper import OneLossWrapper
 from shardwise.storage.policy import Storage
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.optim.checks import require_count
 from shardwise.optim.passes import Array
 from shardwise.optim.registry import wrapper_traits
-from shardwise.optim.two_pass import SeveralLossesWrapper
+from shardwise.optim.wrapper import SeveralLossesWrapper
 from shardwise.storage.policy import Storage
 
 _STEPS = "pcgrad_steps"

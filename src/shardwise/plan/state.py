@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import shardwise as sw
 from shardwise.optim.base import Optimizer
 from shardwise.optim.low_rank import LEFT, RIGHT
-from shardwise.optim.two_pass import Wrapper, unwrap_optimizer
+from shardwise.optim.wrapper import Wrapper, unwrap_optimizer
 from shardwise.plan.matrices import MatrixWork
 from shardwise.plan.optimizers import build_named
 from shardwise.plan.request import Precision, Request
