@@ -105,7 +105,7 @@ ROWS: dict[str, Callable[[str], tuple[Step, Step]]] = {
     "shardwise-zeroflow-alone": zeroflow_alone,
     "shardwise-zeroflow-step": zeroflow,
     "shardwise-sam-step": sam,
-    **{f"wrapper-{name.lower()}": partial(wrapper, name) for name in WRAPPER_PASSES},
+    **{f"shardwise-wrapper-{name.lower()}": partial(wrapper, name) for name in WRAPPER_PASSES},
 }
 
 
