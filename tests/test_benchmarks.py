@@ -207,7 +207,7 @@ def test_an_elementwise_row_is_timed_beside_the_optimizer_that_it_runs() -> None
 
 
 def test_perturbing_rows_are_timed_beside_their_baselines(tmp_path: Path) -> None:
-    rows = "*zeroflow*", "shardwise-sam*", "shardwise-wrapper-pcgrad"
+    rows = "*zeroflow*", "shardwise-sam", "shardwise-wrapper-sam", "shardwise-wrapper-pcgrad"
     tables = run_command(tmp_path, "--suites", "perturbing", "training-step", "--rows", *rows)
     assert len(tables["perturbing"]["rows"]) == 4
     for row in tables["perturbing"]["rows"].values():

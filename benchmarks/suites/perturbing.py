@@ -65,18 +65,6 @@ def zeroflow(size: str) -> tuple[Step, Step]:
     return partial(optimizer.step, loss), torch.no_grad()(loss)
 
 
-def sam(size: str) -> tuple[Step, Step]:
-    model, loss = llama(size)
-    base = sw.AdamW(model.parameters(), **ADAMW, max_grad_norm=1.0, model=model)
-
-    def two_plain_steps() -> None:
-        for _ in range(2):
-            base.zero_grad()
-            base.step(lambda: loss().backward())
-
-    return partial(sw.SAM(base, model=model).step, lambda: loss().backward()), two_plain_steps
-
-
 def wrapper(name: str, size: str) -> tuple[Step, Step]:
     """Against as many passes and steps of AdamW. LookSAM is timed over its cycle of five steps."""
     model, loss = llama(size)
@@ -104,7 +92,6 @@ def wrapper(name: str, size: str) -> tuple[Step, Step]:
 ROWS: dict[str, Callable[[str], tuple[Step, Step]]] = {
     "shardwise-zeroflow-alone": zeroflow_alone,
     "shardwise-zeroflow-step": zeroflow,
-    "shardwise-sam-step": sam,
     **{f"shardwise-wrapper-{name.lower()}": partial(wrapper, name) for name in WRAPPER_PASSES},
 }
 
