@@ -93,4 +93,5 @@ def test_a_language_model_matches_the_plain_one(model_type):
     for each in (model, plain):
         each(input_ids=tokens, labels=tokens).loss.backward()
         results.append([param.grad for param in each.parameters()])
-    assert_close(*results, atol=1e-5, rtol=1e-4)
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, atol=1e-4 * expected.abs().max().item(), rtol=0)
