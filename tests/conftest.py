@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from shardwise.schedule.state import slices
 from support import deepspeed_runs, engines
@@ -32,6 +33,14 @@ def own_token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_process_group_outlives_its_file():
+    """`sw.shard` makes a group of one rank, which would change what torch does in later files."""
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @pytest.fixture(scope="session")
