@@ -158,9 +158,10 @@ def test_a_failure_on_a_worker_is_raised_until_a_checkpoint_is_loaded(slow_strea
 
 
 SCRIPT = """
-    import sys, time, torch, shardwise as sw
+    import signal, sys, time, torch, shardwise as sw
     from shardwise.optim.adamw import AdamWRule
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     model = torch.nn.Linear(1000, 1000)
     optimizer = sw.AdamW(model.parameters(), model=model, overlap=sys.argv[1] or None)
     apply = AdamWRule.apply
