@@ -4,10 +4,9 @@ from shardwise.kernels.cpu.combination import combine
 from shardwise.kernels.cpu.compact import compact_adamw
 from shardwise.kernels.cpu.descent import descend
 from shardwise.kernels.cpu.exact import adamw, columns_adamw
-from shardwise.kernels.cpu.inner_products import sum_products
+from shardwise.kernels.cpu.inner_products import sum_products, sum_squares
 from shardwise.kernels.cpu.noise import gaussian
 from shardwise.kernels.cpu.perturbation import perturb
-from shardwise.kernels.cpu.squares import sum_squares
 from shardwise.kernels.cpu.totals import accumulate
 
 __all__ = [

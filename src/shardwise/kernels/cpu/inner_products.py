@@ -1,4 +1,4 @@
-"""Inner products on the CPU, for the optimizers that compare gradients."""
+"""Inner products on the CPU: of two gradients, or of one with itself for its norm."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,7 +9,7 @@ import torch
 from numba import carray, float64
 from torch import Tensor
 
-from shardwise.kernels.arguments import ProductsBatch
+from shardwise.kernels.arguments import ProductsBatch, SquaresBatch
 from shardwise.kernels.cpu.compiler import cached_kernel, compiled
 from shardwise.kernels.cpu.formats import FORMATS, Array, pointer
 from shardwise.kernels.cpu.tables import addresses, by_dtype, table_of
@@ -20,9 +20,11 @@ _ACCUMULATORS = 128
 
 
 @cache
-def _kernel(left_dtype: torch.dtype, right_dtype: torch.dtype) -> Callable[..., None]:
+def _kernel(left_dtype: torch.dtype, right_dtype: torch.dtype | None) -> Callable[..., None]:
+    """With no `right_dtype`, it squares the left values, and a row needs only their address."""
+    is_square = right_dtype is None
     left_type, _, widen_left, _, _ = FORMATS[left_dtype]
-    right_type, _, widen_right, _, _ = FORMATS[right_dtype]
+    right_type, _, widen_right, _, _ = FORMATS[right_dtype or left_dtype]
 
     @compiled
     def tile_sum(left: Array, right: Array, sums: Array) -> float:
@@ -31,7 +33,8 @@ def _kernel(left_dtype: torch.dtype, right_dtype: torch.dtype) -> Callable[..., 
         for start in range(0, left.size, _ACCUMULATORS):
             first, second = left[start : start + _ACCUMULATORS], right[start:]
             for i in range(first.size):
-                sums[i] += float64(widen_left(first[i])) * float64(widen_right(second[i]))
+                value = float64(widen_left(first[i]))
+                sums[i] += value * (value if is_square else float64(widen_right(second[i])))
         total = 0.0
         for i in range(_ACCUMULATORS):
             total += sums[i]
@@ -42,7 +45,8 @@ def _kernel(left_dtype: torch.dtype, right_dtype: torch.dtype) -> Callable[..., 
         sums = np.empty(_ACCUMULATORS)
         offset = 0
         for row in table:
-            tiles, size, tile, left_address, right_address, out_address = row
+            tiles, size, tile, left_address = row[:4]
+            right_address, out_address = row[-2:]
             left = carray(pointer(left_address), size, left_type)
             right = carray(pointer(right_address), size, right_type)
             out = carray(pointer(out_address), tiles, float64)
@@ -67,3 +71,22 @@ def sum_products(batch: ProductsBatch) -> None:
         count, elements = rows[:, :2].sum(axis=0).tolist()
         if count:
             run_in_parts(partial(_kernel(left_dtype, right_dtype), rows), count, elements)
+
+
+def sum_squares(batch: SquaresBatch) -> None:
+    """Sum the squares of each run of consecutive values, in fp64.
+
+    Args:
+        batch: The tensors, the length of a run in each, and the tensors that get the sums.
+    """
+    table = table_of(
+        map(Tensor.numel, batch.outs),
+        map(Tensor.numel, batch.values),
+        batch.tiles,
+        map(Tensor.data_ptr, batch.values),
+        map(Tensor.data_ptr, batch.outs),
+    )
+    for dtype, chosen in by_dtype(batch.values):
+        rows = table[chosen]
+        tiles, elements = rows[:, :2].sum(axis=0).tolist()
+        run_in_parts(partial(_kernel(dtype, None), rows), tiles, elements)

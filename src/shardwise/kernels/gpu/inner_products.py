@@ -9,6 +9,31 @@ from shardwise.kernels.gpu.launch import BLOCK, launch
 
 
 @triton.jit
+def sum_tile(
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    tile: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sum the products over this program's tile. With no `right`, they are squares."""
+    index = tl.program_id(0).to(tl.int64)
+    start = index * tile
+    stop = tl.minimum(start + tile, size)
+    sums = tl.zeros([BLOCK], tl.float64)
+    while start < stop:
+        at = start + tl.arange(0, BLOCK)
+        first = widen(tl.load(left + at, at < stop, other=0.0)).to(tl.float64)
+        if right is None:
+            sums += first * first
+        else:
+            sums += first * widen(tl.load(right + at, at < stop, other=0.0)).to(tl.float64)
+        start += BLOCK
+    tl.store(out + index, tl.sum(sums))
+
+
+@triton.jit
 def products_kernel(
     left: tl.tensor,
     right: tl.tensor,
@@ -17,16 +42,7 @@ def products_kernel(
     tile: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    start = index * tile
-    stop = tl.minimum(start + tile, size)
-    sums = tl.zeros([BLOCK], tl.float64)
-    while start < stop:
-        at = start + tl.arange(0, BLOCK)
-        first = widen(tl.load(left + at, at < stop, other=0.0)).to(tl.float64)
-        sums += first * widen(tl.load(right + at, at < stop, other=0.0)).to(tl.float64)
-        start += BLOCK
-    tl.store(out + index, tl.sum(sums))
+    sum_tile(left, right, out, size, tile, BLOCK)
 
 
 def sum_products(batch: ProductsBatch) -> None:
