@@ -28,8 +28,6 @@ AuxState = Mapping[str, Any]
 Location = Literal["storage", "device", "gradients"]
 
 NO_AUX_STATE: AuxState = MappingProxyType({})
-# As in `torch.nn.utils.clip_grad_norm_`.
-_CLIP_EPS = 1e-6
 _CONVOLUTIONS_1D = (nn.Conv1d, nn.ConvTranspose1d)
 
 
@@ -338,10 +336,6 @@ class Rule:
             else Needs(self.state, needs_step=self.needs_step)
             for param in params
         ]
-
-    def grad_scale(self, norm: float, limit: float) -> float:
-        """The factor that clips gradients of this global `norm` to `limit`."""
-        return min(1.0, limit / (norm + _CLIP_EPS))
 
     def prepares(self, update: Update) -> bool:
         """Whether `prepare` must run for this update."""

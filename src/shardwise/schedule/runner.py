@@ -30,6 +30,9 @@ from shardwise.schedule.step.plan import PlanCache
 from shardwise.schedule.step.prepare import Preparation
 from shardwise.schedule.step.zero1 import Zero1Exchange
 
+# As in `torch.nn.utils.clip_grad_norm_`.
+_CLIP_EPS = 1e-6
+
 
 class StepRunner:
     """Everything that an `Optimizer` does beyond the interface of `torch.optim.Optimizer`.
@@ -282,7 +285,7 @@ class StepRunner:
                     # Overflows are how a loss scale is found, and no news.
                     return Batch(), None if self.loss_scaler else warning
                 if limit is not None:
-                    grad_scale = self.rule.grad_scale(norm, limit)
+                    grad_scale = min(1.0, limit / (norm + _CLIP_EPS))
             self._failure.check()
             with self._failure.recording():
                 preparation.apply(grad_scale / loss_scale)
