@@ -80,8 +80,8 @@ def _project_block(block: Tensor, basis: Tensor, left: bool, squares: bool) -> l
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    """`tensor` in its own dtype or in fp32. It calls torch only if there is something to do."""
-    return tensor if tensor.dtype is dtype else tensor.float()
+    """`tensor.to(dtype)`, without the time that `to` takes to parse its arguments."""
+    return tensor if tensor.dtype is dtype else tensor.type(dtype)
 
 
 def _block_elements(operand: Tensor) -> int:
