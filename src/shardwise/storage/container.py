@@ -1,30 +1,80 @@
 """The limits that a container puts on this process's memory and CPU time."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.storage.host import cgroup_folders
-
 _NO_MEMORY_LIMIT = 1 << 62  # cgroup v1 reports "unlimited" as a number above this
+
+# By cgroup version.
+_MEMORY_LIMIT_FILE = {1: "memory.limit_in_bytes", 2: "memory.max"}
+_MEMORY_USAGE_FILE = {1: "memory.usage_in_bytes", 2: "memory.current"}
+_PAGE_CACHE_COUNTERS = {
+    1: ("total_active_file", "total_inactive_file"),
+    2: ("active_file", "inactive_file"),
+}
+_CPU_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def memory_limit(root: Path) -> int | None:
-    found = _settings(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
-    return min((limit for (limit,) in found if limit < _NO_MEMORY_LIMIT), default=None)
+    """The bytes that this process may use, or None if there is no limit."""
+    return min((limit for _, _, limit in _memory_limits(root)), default=None)
+
+
+def memory_headroom(root: Path) -> Iterator[int]:
+    """Yield the bytes left under each memory limit. Page cache counts as free."""
+    for version, folder, limit in _memory_limits(root):
+        with suppress(OSError, ValueError):
+            (usage,) = _numbers(folder, _MEMORY_USAGE_FILE[version])
+            stats = read_counters(folder / "memory.stat")
+            cache = sum(stats.get(name, 0) for name in _PAGE_CACHE_COUNTERS[version])
+            yield max(0, limit - usage + cache)
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The CPU time that this process may use, in cores, or None if there is no limit."""
-    found = _settings(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
-    return min((quota / period for quota, period in found if quota > 0), default=None)
-
-
-def _settings(
-    root: Path, controller: str, v2_files: list[str], v1_files: list[str]
-) -> Iterator[list[int]]:
-    """Yield the numbers in the given files, for this process's cgroup and each one above it."""
-    for version, folder in cgroup_folders(root, controller):
-        files = v1_files if version == 1 else v2_files
+    quotas = []
+    for version, folder in _cgroup_folders(root, "cpu"):
         with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-            yield [int(word) for name in files for word in (folder / name).read_text().split()]
+            quota, period = _numbers(folder, *_CPU_QUOTA_FILES[version])
+            if quota > 0:
+                quotas.append(quota / period)
+    return min(quotas, default=None)
+
+
+def read_counters(path: Path) -> dict[str, int]:
+    """Read a file with a name and a number on each line, such as memory.stat or /proc/meminfo."""
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, Path, int]]:
+    """Yield the version, folder and limit of each cgroup that limits this process's memory."""
+    for version, folder in _cgroup_folders(root, "memory"):
+        with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
+            (limit,) = _numbers(folder, _MEMORY_LIMIT_FILE[version])
+            if limit < _NO_MEMORY_LIMIT:
+                yield version, folder, limit
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    """Yield the version and folder of this process's cgroup, and of each cgroup above it.
+
+    Args:
+        root: The root of the file system.
+        controller: Such as "memory" or "cpu". Version 1 has a hierarchy for each controller.
+    """
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if os.access(listing, os.R_OK) else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        version, mount = (1, controller) if controllers else (2, "")
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            yield version, root / "sys/fs/cgroup" / mount / level
+
+
+def _numbers(folder: Path, *files: str) -> list[int]:
+    return [int(word) for name in files for word in (folder / name).read_text().split()]
