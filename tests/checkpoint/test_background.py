@@ -269,6 +269,7 @@ ENDS_WITH_A_SAVE_PENDING = """
     if "forked" in ending:
         (worker := multiprocessing.get_context("fork").Process(target=save)).start()
         worker.join()
+        print("the worker's status was", worker.exitcode, file=sys.stderr)
         atexit.register(save)
     else:
         DataFile.drain = drain_after_the_program
@@ -288,7 +289,7 @@ ENDS_WITH_A_SAVE_PENDING = """
             "full disk, in a forked worker and in an exit handler",
             1,
             0,
-            ["shardwise: the earlier save", "CheckpointError: cannot write"],
+            ["shardwise: the earlier save", "status was 1", "CheckpointError: cannot write"],
         ),
     ],
 )

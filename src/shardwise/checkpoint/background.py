@@ -118,10 +118,16 @@ def _report_at_exit() -> None:
         _pending.raise_unreported()
     except CheckpointError as error:
         print(f"shardwise: {error}", file=sys.stderr)
-        # An exit handler of Python's cannot set the status, and `os._exit` would skip the other
-        # handlers. So C is told to call `_exit(1)`, once Python has shut down and closed its files.
-        libc = ctypes.CDLL(None)
-        libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
+        _exit_with_failure_after_shutdown()
+
+
+def _exit_with_failure_after_shutdown() -> None:
+    """Make the exit status 1. Exiting at once would skip the other exit handlers."""
+    # C's handlers run once Python has shut down and closed its files.
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
+    # A worker that multiprocessing has forked ends in `os._exit`, which runs none of them.
+    os._exit = lambda status: libc._exit(status or 1)
 
 
 def _forget_in_child() -> None:
