@@ -109,7 +109,7 @@ def _watch_exit(_pid: int) -> None:
 
 
 def _report_at_exit() -> None:
-    """Print the error of a save that nobody asked about, and make the exit status 1."""
+    """Print the error of a save that nobody asked about, and make the process fail."""
     assert _pending
     try:
         if not (_pending.done() or threading.main_thread().is_alive()):
@@ -122,12 +122,14 @@ def _report_at_exit() -> None:
 
 
 def _exit_with_failure_after_shutdown() -> None:
-    """Make the exit status 1. Exiting at once would skip the other exit handlers."""
+    """Keep the exit status from being 0. Exiting at once would skip the other exit handlers."""
     # C's handlers run once Python has shut down and closed its files.
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
     # A worker that multiprocessing has forked ends in `os._exit`, which runs none of them.
-    os._exit = lambda status: libc._exit(status or 1)
+    # A process that a later exit handler forks inherits this, but has not failed.
+    failed, leave = os.getpid(), os._exit
+    os._exit = lambda status: leave(status or int(os.getpid() == failed))
 
 
 def _forget_in_child() -> None:
