@@ -8,13 +8,13 @@ from pathlib import Path
 _NO_MEMORY_LIMIT = 1 << 62  # cgroup v1 reports "unlimited" as a number above this
 
 # By cgroup version.
-_MEMORY_LIMIT_FILE = {1: "memory.limit_in_bytes", 2: "memory.max"}
+_MEMORY_LIMIT_FILES = {1: ["memory.limit_in_bytes"], 2: ["memory.max"]}
 _MEMORY_USAGE_FILE = {1: "memory.usage_in_bytes", 2: "memory.current"}
 _PAGE_CACHE_COUNTERS = {
     1: ("total_active_file", "total_inactive_file"),
     2: ("active_file", "inactive_file"),
 }
-_CPU_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
+_CPU_QUOTA_FILES = {1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"], 2: ["cpu.max"]}
 
 
 def memory_limit(root: Path) -> int | None:
@@ -26,7 +26,7 @@ def memory_headroom(root: Path) -> Iterator[int]:
     """Yield the bytes left under each memory limit. Page cache counts as free."""
     for version, folder, limit in _memory_limits(root):
         with suppress(OSError, ValueError):
-            (usage,) = _numbers(folder, _MEMORY_USAGE_FILE[version])
+            usage = int((folder / _MEMORY_USAGE_FILE[version]).read_text())
             stats = read_counters(folder / "memory.stat")
             cache = sum(stats.get(name, 0) for name in _PAGE_CACHE_COUNTERS[version])
             yield max(0, limit - usage + cache)
@@ -34,13 +34,8 @@ def memory_headroom(root: Path) -> Iterator[int]:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The CPU time that this process may use, in cores, or None if there is no limit."""
-    quotas = []
-    for version, folder in _cgroup_folders(root, "cpu"):
-        with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-            quota, period = _numbers(folder, *_CPU_QUOTA_FILES[version])
-            if quota > 0:
-                quotas.append(quota / period)
-    return min(quotas, default=None)
+    found = (numbers for _, _, numbers in _settings(root, "cpu", _CPU_QUOTA_FILES))
+    return min((quota / period for quota, period in found if quota > 0), default=None)
 
 
 def read_counters(path: Path) -> dict[str, int]:
@@ -51,11 +46,19 @@ def read_counters(path: Path) -> dict[str, int]:
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, Path, int]]:
     """Yield the version, folder and limit of each cgroup that limits this process's memory."""
-    for version, folder in _cgroup_folders(root, "memory"):
+    for version, folder, (limit,) in _settings(root, "memory", _MEMORY_LIMIT_FILES):
+        if limit < _NO_MEMORY_LIMIT:
+            yield version, folder, limit
+
+
+def _settings(
+    root: Path, controller: str, files: dict[int, list[str]]
+) -> Iterator[tuple[int, Path, list[int]]]:
+    """Yield the version and folder of each cgroup, with the numbers in that version's `files`."""
+    for version, folder in _cgroup_folders(root, controller):
         with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-            (limit,) = _numbers(folder, _MEMORY_LIMIT_FILE[version])
-            if limit < _NO_MEMORY_LIMIT:
-                yield version, folder, limit
+            text = " ".join((folder / name).read_text() for name in files[version])
+            yield version, folder, [int(word) for word in text.split()]
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
@@ -74,7 +77,3 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
         own = Path(group.lstrip("/"))
         for level in (own, *own.parents):
             yield version, root / "sys/fs/cgroup" / mount / level
-
-
-def _numbers(folder: Path, *files: str) -> list[int]:
-    return [int(word) for name in files for word in (folder / name).read_text().split()]
