@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor import Shard
 
 from shardwise.parallel import internals
-from shardwise.parallel.internals import fsdp, modules
+from shardwise.parallel.internals import forward_hooks, fsdp, modules
 
 
 def test_wrapper_attributes():
@@ -109,7 +109,7 @@ def check_what_fsdp_remembers():
     assert managed.places == [(model[0], "weight"), (model[1], "weight")]
 
     model.register_forward_hook(lambda _, __, output: output.clone())  # which needs an output
-    with torch.no_grad(), fsdp.as_if_in_forward(model):
+    with torch.no_grad(), forward_hooks.as_if_in_forward(model):
         assert fsdp.is_in_forward(model)
         assert params["weight"] is fsdp.managed_parameters(model)[0].gathered
     assert not fsdp.is_in_forward(model)

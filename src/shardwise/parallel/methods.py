@@ -7,12 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.parallel.internals.fsdp import (
-    as_if_in_forward,
-    is_in_forward,
-    managed_parameters,
-    units_of,
-)
+from shardwise.parallel.internals.forward_hooks import as_if_in_forward
+from shardwise.parallel.internals.fsdp import is_in_forward, managed_parameters, units_of
 
 
 def adapt_methods(root: nn.Module) -> None:
